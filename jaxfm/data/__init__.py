@@ -1,0 +1,1 @@
+"""Tables and matrices as rows of features. NumPy on the host."""
