@@ -1,0 +1,48 @@
+"""The kinds of column."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Scale = bool | Literal["auto", "standard", "log"]
+
+
+@dataclass(frozen=True)
+class Id:
+    """A column of labels: one feature for each distinct value."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """A column of amounts: one feature.
+
+    Args:
+        scale: `"auto"` or `True` standardises, after compressing a heavy tail if there is one.
+            `"standard"` never compresses, `"log"` always takes sign(x) log(1 + |x|) first, and
+            `False` keeps the values as they are.
+    """
+
+    scale: Scale = "auto"
+
+    def __post_init__(self) -> None:
+        if self.scale is True:
+            object.__setattr__(self, "scale", "auto")
+        if self.scale is not False and self.scale not in ("auto", "standard", "log"):
+            raise ValueError(f"scale must be 'auto', 'standard', 'log', True or False, not {self.scale!r}.")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A column whose cells hold several labels, as text, a list or `{token: value}`. Repeats add.
+
+    Args:
+        separator: what text is split on; `None` is white space.
+    """
+
+    separator: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
+            raise ValueError(f"separator must be some text, or None for white space, not {self.separator!r}.")
+
+
+Kind = Id | Number | Tokens

@@ -1,0 +1,147 @@
+"""The saved form of an encoder: JSON values and numeric arrays. Model files depend on this layout.
+
+JSON holds `field_names` and either `matrix` or `columns`. The arrays are `fields`, `seen`, and
+for a matrix `with_gaps`, `scaled`, `scalings` and perhaps `kept`; for column i of a table,
+`i.scaling`, or `i.integers` with the UTF-8 bytes `i.words` and their `i.offsets`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Float, Int
+
+from jaxfm.data.arrow import TEXT, to_numpy
+from jaxfm.data.columns import Id, Number, Tokens
+from jaxfm.data.matrix_code import MatrixCode
+from jaxfm.data.rows import row_starts
+from jaxfm.data.scaling import Scaling
+from jaxfm.data.table_code import ColumnCode, LabelCode, NumberCode
+from jaxfm.data.vocabulary import Vocabulary
+
+Arrays = dict[str, np.ndarray]
+Code = MatrixCode | tuple[ColumnCode, ...]
+Parts = tuple[Code, Int[np.ndarray, " features"], tuple[str, ...], Bool[np.ndarray, " features"]]
+
+
+def pack(
+    code: Code,
+    fields: Int[np.ndarray, " features"],
+    field_names: tuple[str, ...],
+    seen: Bool[np.ndarray, " features"],
+) -> tuple[dict[str, Any], Arrays]:
+    meta: dict[str, Any] = {"field_names": list(field_names)}
+    arrays = {"fields": fields, "seen": seen.astype(np.uint8)}
+    if isinstance(code, MatrixCode):
+        meta["matrix"] = {"width": int(code.width), "scale": code.kind.scale}
+        arrays |= {"with_gaps": code.with_gaps, "scaled": code.scaled, "scalings": code.scalings}
+        arrays |= {} if code.kept is None else {"kept": code.kept}
+    else:
+        meta["columns"] = []
+        for i, column in enumerate(code):
+            settings, own_arrays = _pack_column(column)
+            meta["columns"].append(settings)
+            arrays |= {f"{i}.{key}": array for key, array in own_arrays.items()}
+    return meta, {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+
+
+def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
+    try:
+        code: Code
+        if "matrix" in meta:
+            code = _unpack_matrix(meta["matrix"], arrays)
+            size = code.n_columns + len(code.with_gaps)
+        else:
+            code = tuple(_unpack_column(column, arrays, i) for i, column in enumerate(meta["columns"]))
+            _require(len({str(column.name) for column in code}) == len(code), "column names repeat")
+            _require(all(column.size for column in code), "a column has no features")
+            size = sum(column.size for column in code)
+        fields, seen = _array(arrays, "fields", np.int32), _array(arrays, "seen", np.uint8)
+        names = tuple(_typed(name, str) for name in _typed(meta["field_names"], list))
+        _require(len(fields) == len(seen) == size > 0, "the number of features is inconsistent")
+        _require(fields.min() >= 0 and fields.max() == len(names) - 1, "fields do not match their names")
+        return code, fields.copy(), names, seen.astype(bool)
+    except KeyError as error:
+        raise ValueError(f"The saved encoder is damaged: it lacks {error}.") from error
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise ValueError(f"The saved encoder is damaged: {error}") from error
+
+
+def _pack_column(column: ColumnCode) -> tuple[dict[str, Any], Arrays]:
+    # Names are matched as text, so one that JSON cannot hold loses nothing by becoming text.
+    name = int(column.name) if isinstance(column.name, np.integer) else column.name
+    settings = {"name": name if isinstance(name, int) else str(name), "has_gaps": column.has_gaps}
+    if isinstance(column, NumberCode):
+        settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
+        return settings, {"scaling": np.array(column.scaling, np.float64)}
+    if isinstance(column.kind, Tokens):
+        settings |= {"kind": "tokens", "separator": column.kind.separator}
+    else:
+        settings |= {"kind": "id", "all_distinct": column.all_distinct}
+    words = column.labels.words
+    return settings, {
+        "integers": column.labels.integers,
+        "words": np.frombuffer("".join(words.to_pylist()).encode(), np.uint8),
+        "offsets": row_starts(to_numpy(pc.binary_length(words))).astype(np.int64),
+    }
+
+
+def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: int) -> ColumnCode:
+    name, has_gaps = _typed(settings["name"], str | int), _typed(settings["has_gaps"], bool)
+    if settings["kind"] == "number":
+        scaling = Scaling(*_scalings(_array(arrays, f"{i}.scaling", np.float64)[None])[0].tolist())
+        has_non_zeros = _typed(settings["has_non_zeros"], bool)
+        return NumberCode(name, Number(settings["scale"]), has_gaps, scaling, has_non_zeros)
+    _require(settings["kind"] in ("id", "tokens"), f"{settings['kind']!r} is no kind of column")
+    text, offsets = _array(arrays, f"{i}.words", np.uint8), _array(arrays, f"{i}.offsets", np.int64)
+    _require(len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == len(text), f"{i}.offsets is wrong")
+    words = pa.Array.from_buffers(TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+    words.validate(full=True)
+    _require(pc.greater_equal(words[:-1], words[1:]).true_count == 0, f"{i}.words is not ascending")
+    labels = Vocabulary(_ascending(arrays, f"{i}.integers"), words)
+    if settings["kind"] == "tokens":
+        return LabelCode(name, Tokens(settings["separator"]), has_gaps, labels, False)
+    return LabelCode(name, Id(), has_gaps, labels, _typed(settings["all_distinct"], bool))
+
+
+def _unpack_matrix(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> MatrixCode:
+    width = _typed(settings["width"], int)
+    kept = _ascending(arrays, "kept") if "kept" in arrays else None
+    with_gaps, scaled = _ascending(arrays, "with_gaps"), _ascending(arrays, "scaled")
+    for columns in (with_gaps, scaled) if kept is None else (with_gaps, scaled, kept):
+        _require(((columns >= 0) & (columns < width)).all(), "a column is beyond the matrix's width")
+    scalings = _scalings(_array(arrays, "scalings", np.float64, ndim=2))
+    _require(len(scalings) == len(scaled), "scalings does not match scaled")
+    return MatrixCode(Number(settings["scale"]), width, kept, with_gaps, scaled, scalings)
+
+
+def _scalings(table: Float[np.ndarray, "columns 6"]) -> Float[np.ndarray, "columns 6"]:
+    _require(table.shape[1] == len(Scaling._fields), "a scaling has the wrong length")
+    scaling = Scaling(*table.T)
+    positive = (scaling.unit > 0) & (scaling.deviation > 0) & (scaling.limit > 0)
+    _require(np.isfinite(table[:, :-1]).all() and positive.all(), "a scaling is out of range")
+    return table
+
+
+def _ascending(arrays: Mapping[str, np.ndarray], key: str) -> Int[np.ndarray, " n"]:
+    integers = _array(arrays, key, np.int64)
+    _require((integers[1:] > integers[:-1]).all(), f"{key} is not ascending")
+    return integers
+
+
+def _array(arrays: Mapping[str, np.ndarray], key: str, dtype: type, ndim: int = 1) -> np.ndarray:
+    array = np.asarray(arrays[key], order="C")
+    _require(array.dtype == dtype and array.ndim == ndim, f"{key} has the wrong type or shape")
+    return array
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    _require(isinstance(value, kind), f"{value!r} has the wrong type")
+    return value
+
+
+def _require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise ValueError(f"{problem}.")

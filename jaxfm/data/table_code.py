@@ -1,0 +1,187 @@
+"""How the columns of a table become features."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
+
+from jaxfm.data.arrow import gaps, to_numpy
+from jaxfm.data.cells import decoded, read_amounts, read_ids, read_tokens
+from jaxfm.data.columns import Id, Kind, Number, Tokens
+from jaxfm.data.kinds import choose_kinds
+from jaxfm.data.rows import MAX_VALUE, row_starts
+from jaxfm.data.scaling import Scaling, Weights, fit_scaling
+from jaxfm.data.table import column_names, read_columns
+from jaxfm.data.vocabulary import UNSEEN, Vocabulary, vocabulary
+
+
+class Entries(NamedTuple):
+    """A column's entries in row order, numbered from its first feature. No `starts` means one a row."""
+
+    feature: Int[np.ndarray, " entries"]
+    value: Float[np.ndarray, " entries"] | float
+    starts: Int[np.ndarray, " rows+1"] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LabelCode:
+    """An Id or Tokens column: a feature for each label, then one for gaps if training had any."""
+
+    name: Hashable
+    kind: Id | Tokens
+    has_gaps: bool
+    labels: Vocabulary
+    all_distinct: bool
+
+    @property
+    def seen(self) -> Bool[np.ndarray, " features"]:
+        return np.ones(self.size, bool)
+
+    @property
+    def size(self) -> int:
+        return len(self.labels) + self.has_gaps
+
+    def names(self) -> list[str]:
+        labels = self.labels.texts.to_pylist()
+        return [f"{self.name}={label}" for label in labels] + [f"{self.name} missing"] * self.has_gaps
+
+    def describe(self) -> str:
+        text = f"{type(self.kind).__name__.lower()}, {len(self.labels):,} value" + "s" * (
+            len(self.labels) != 1
+        )
+        return text + ", different in every row (nothing to learn from)" * self.all_distinct
+
+    def entries(self, cells: pa.Array) -> Entries:
+        cells = decoded(cells)
+        gap_feature = len(self.labels) if self.has_gaps else UNSEEN
+        if isinstance(self.kind, Id):
+            feature = self.labels.find(read_ids(cells, self.name))
+            return Entries(np.where(gaps(cells), gap_feature, feature) if cells.null_count else feature, 1.0)
+        rows, tokens, values = read_tokens(cells, self.kind.separator, self.name)
+        distinct = pc.dictionary_encode(tokens)
+        feature = self.labels.find(distinct.dictionary)
+        # Each unseen token gets a number of its own for now, so that only true repeats are summed.
+        feature = np.where(feature == UNSEEN, self.size + 1 + np.arange(len(feature)), feature)
+        empty = np.flatnonzero(gaps(cells))
+        features = np.append(feature[to_numpy(distinct.indices)], np.full(len(empty), len(self.labels)))
+        summed = csr_array(
+            (np.append(values, np.ones(len(empty))), (np.append(rows, empty), features)),
+            (len(cells), self.size + 1 + len(feature)),
+        )
+        return Entries(
+            np.where(summed.indices < self.size, summed.indices, UNSEEN), summed.data, summed.indptr
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class NumberCode:
+    """A Number column: a feature for the amount, then one for gaps if training had any."""
+
+    name: Hashable
+    kind: Number
+    has_gaps: bool
+    scaling: Scaling
+    has_non_zeros: bool
+
+    @property
+    def seen(self) -> Bool[np.ndarray, " features"]:
+        return np.array([self.has_non_zeros] + [True] * self.has_gaps)
+
+    @property
+    def size(self) -> int:
+        return 1 + self.has_gaps
+
+    def names(self) -> list[str]:
+        return [str(self.name)] + [f"{self.name} missing"] * self.has_gaps
+
+    def describe(self) -> str:
+        return f"number, {self.scaling.describe() if self.has_non_zeros else 'constant'}"
+
+    def entries(self, cells: pa.Array) -> Entries:
+        values = self.scaling.apply(read_amounts(cells, self.name))
+        if (huge := np.abs(values) > MAX_VALUE).any():
+            raise ValueError(
+                f"Column {self.name!r} is beyond float32 in row {huge.argmax()}; let it be scaled."
+            )
+        missing = np.isnan(values)
+        # A gap that training never had gets the value 0, which for a centred column is its mean.
+        values[missing] = self.has_gaps
+        return Entries(
+            np.where(missing, 1 if self.has_gaps else UNSEEN, 0 if self.has_non_zeros else UNSEEN), values
+        )
+
+
+ColumnCode = LabelCode | NumberCode
+
+
+def fit_table(X: Any, categorical: Any, columns: Any, weights: Weights) -> tuple[ColumnCode, ...]:
+    names = column_names(X)
+    table = dict(zip(names, read_columns(X, names), strict=True))
+    kinds = choose_kinds(table, categorical, columns)
+    return tuple(_fit_column(name, kinds[name], decoded(cells), weights) for name, cells in table.items())
+
+
+def table_fields(codes: Sequence[ColumnCode]) -> tuple[list[int], tuple[str, ...]]:
+    """The field of each column, and the name of each field."""
+    keys = [None if isinstance(code, NumberCode) else str(code.name) for code in codes]
+    numbers = {key: field for field, key in enumerate(dict.fromkeys(keys))}
+    return [numbers[key] for key in keys], tuple("numbers" if key is None else key for key in numbers)
+
+
+def table_design(
+    codes: Sequence[ColumnCode], X: Any, fields: Int[np.ndarray, " features"], n_fields: int
+) -> tuple[csr_array, list[Hashable]]:
+    """The design matrix, and the columns that are mostly unseen."""
+    columns = read_columns(X, [code.name for code in codes])
+    parts, mostly_unseen, first = [], [], 0
+    for code, cells in zip(codes, columns, strict=True):
+        part = code.entries(cells)
+        feature, unseen = part.feature + first, part.feature == UNSEEN
+        if count := np.count_nonzero(unseen):
+            feature[unseen] = len(fields) + fields[first]
+            if isinstance(code, NumberCode) and not code.has_non_zeros:
+                count = np.count_nonzero(np.asarray(part.value)[unseen])
+            if 2 * count > len(feature):
+                mostly_unseen.append(code.name)
+        parts.append(part._replace(feature=feature.astype(np.int32, copy=False)))
+        first += code.size
+    return _side_by_side(parts, len(columns[0]), len(fields) + n_fields), mostly_unseen
+
+
+def _fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
+    if isinstance(kind, Number):
+        amounts = read_amounts(cells, name)
+        scaling = fit_scaling(amounts, weights, kind.scale)
+        has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
+        return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros)
+    ids = read_ids(cells, name) if isinstance(kind, Id) else read_tokens(cells, kind.separator, name)[1]
+    labels = vocabulary(ids)
+    # A Tokens column without a token still needs a feature, or its field would be empty.
+    has_gaps = cells.null_count > 0 or len(labels) == 0
+    return LabelCode(name, kind, has_gaps, labels, isinstance(kind, Id) and len(labels) == len(cells) > 1)
+
+
+def _side_by_side(parts: list[Entries], n_rows: int, width: int) -> csr_array:
+    """Like `scipy.sparse.hstack`, but it keeps repeats apart and is quick for one row."""
+    ragged = [np.diff(part.starts) for part in parts if part.starts is not None]
+    starts = row_starts(sum(ragged, np.full(n_rows, len(parts) - len(ragged))))
+    features, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
+    free = starts[:-1]
+    for column, part in enumerate(parts):
+        if not ragged:
+            places: Any = slice(column, None, len(parts))
+        elif part.starts is None:
+            places, free = free, free + 1
+        else:
+            lengths = np.diff(part.starts)
+            places = np.repeat(free - part.starts[:-1], lengths) + np.arange(len(part.feature))
+            free = free + lengths
+        features[places], values[places] = part.feature, part.value
+    matrix = csr_array((values, features, starts), (n_rows, width))
+    matrix.eliminate_zeros()
+    return matrix
