@@ -46,6 +46,7 @@ SAVED_OTHERWISE = {
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "spaces": CLEAN.replace(",", " , "),
     "quotes": '"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"',
+    "space before a quote": CLEAN.replace("Oslo", ' "Oslo"'),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,,\n,\n"),
     "title": "Sales report,,,\n,,,\n" + CLEAN,
     "comments": "# Exported on Monday, by hand\n# Source: shop\n" + CLEAN,
@@ -137,6 +138,11 @@ def test_a_lone_mark_before_three_digits_needs_decimal(read_text, mark):
 )
 def test_types_of_columns(read_text, cells, values):
     assert read_text("a,b\n" + "".join(f"{cell},1\n" for cell in cells))["a"] == values
+
+
+def test_a_very_long_cell(read_text):
+    words = "word " * 40_000 + "end"
+    assert read_text(f"a,b\n1,{words}\n")["b"] == [words]
 
 
 def test_no_header_and_no_rows(read_text):

@@ -27,6 +27,7 @@ SEPARATORS = ["\t", ";", "::", ",", "|"]
 UNIT_SEPARATOR = "\x1f"
 SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
+MAX_CELL_LENGTH = 2**31 - 1  # the standard library's own limit is too low for a long list of tokens
 
 
 class Row(NamedTuple):
@@ -45,7 +46,11 @@ def parse_delimited(
     columns: Sequence[str] | None,
 ) -> pa.Table:
     """Parse the text into a typed table; `read` describes the options."""
+    csv.field_size_limit(MAX_CELL_LENGTH)
     separator = separator or _find_separator(content)
+    if ' "' in content:
+        # pyarrow honours a quote only straight after the separator.
+        content = re.sub(f'(?<={re.escape(separator)}) +"(?!")', '"', content)
     sample = list(itertools.islice(_rows(content, separator), SAMPLE_ROWS))
     if not sample:
         raise Mistake("the file has only empty cells")

@@ -119,6 +119,8 @@ def _read_text(path: Path, encoding: str, skip: int) -> str:
             "such as encoding='cp1252' or encoding='utf-16'",
             line=error.object.count(b"\n", 0, error.start) + 1,
         ) from None
+    except UnicodeError as error:
+        raise Mistake(f"not {encoding} text: {error}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Mistake(f"cannot be read as gzip: {error}") from None
     # Skipped lines stay as blank ones, so that line numbers in errors are the file's.
