@@ -29,7 +29,7 @@ def to_arrow(column: Any) -> pa.Array:
     if isinstance(column, np.ma.MaskedArray):
         return _tidy(_from_cells(column.tolist()))
     if isinstance(column.dtype, np.dtype):
-        return _tidy(from_numpy(np.asarray(column)))
+        return _tidy(from_numpy(np.asarray(getattr(column, "values", column))))
     try:
         return _tidy(pa.array(column, from_pandas=True))
     except _REFUSED:

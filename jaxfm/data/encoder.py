@@ -76,7 +76,7 @@ class Encoder:
 
     def __repr__(self) -> str:
         return "\n  ".join(
-            [f"Encoder: {self.n_features:,} features, {self.n_fields:,} fields", *self.describe()]
+            [f"Encoder(n_features={self.n_features}, n_fields={self.n_fields})", *self.describe()]
         )
 
 

@@ -62,11 +62,10 @@ def _declared_kinds(names: list[Hashable], categorical: Any, columns: Any) -> di
 
 
 def _infer(cells: pa.Array, name: Hashable) -> Kind:
-    # Containers give an empty column different types, so its type must not decide.
-    if cells.null_count == len(cells) and not pa.types.is_nested(cells.type):
-        return Id()
     if pa.types.is_nested(cells.type):
         return Tokens()
+    if cells.null_count == len(cells):  # Containers give an empty column different types.
+        return Id()
     if _is_numeric(cells.type) or pa.types.is_temporal(cells.type):
         return Number()
     if cells.type == TEXT and _is_mostly_fractions(cells):
@@ -88,5 +87,5 @@ def _is_mostly_fractions(cells: pa.Array) -> bool:
 def _could_be_ids(cells: pa.Array, name: Hashable) -> bool:
     if not _is_numeric(cells.type):
         return False
-    amounts = read_amounts(cells.drop_null(), name) if cells.null_count else read_amounts(cells, name)
+    amounts = np.nan_to_num(read_amounts(cells, name))
     return bool((amounts == np.rint(amounts)).all()) and len(pc.unique(cells.drop_null())) > 2

@@ -12,13 +12,15 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import to_arrow
 from jaxfm.data.cells import read_amounts
 from jaxfm.data.columns import Number
-from jaxfm.data.rows import MAX_VALUE, row_starts
+from jaxfm.data.rows import MAX_FEATURES, MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling, fit_sparse_scalings, unscaled
 from jaxfm.data.table import as_dense
 from jaxfm.data.vocabulary import UNSEEN, distinct, find_sorted
 
 # A matrix is compacted when it is wider than this and uses less than this share of its columns.
 _WIDE, _USED_SHARE = 2**20, 1 / 8
+# Entries scaled at a time; each gathers six float64 numbers.
+_CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +73,11 @@ class MatrixCode:
 
     def features(self, matrix: csr_array) -> tuple[csr_array, Bool[np.ndarray, " entries"]]:
         """The scaled entries by feature, and which of them only borrow a neighbour's number."""
-        matrix = self._scale(matrix)
-        columns, values = matrix.indices, matrix.data
+        matrix = self._with_centred_zeros(matrix)
+        columns = matrix.indices
         feature = self.nearest_feature(columns)
         borrowed = columns >= self.width if self.kept is None else self.kept[feature] != columns
+        values = self._scaled_values(matrix, feature, borrowed)
         if len(missing := np.flatnonzero(np.isnan(values))):
             indicator = find_sorted(self.with_gaps, columns[missing])
             values[missing] = has_indicator = indicator != UNSEEN
@@ -82,33 +85,47 @@ class MatrixCode:
         shape = (matrix.shape[0], self.n_columns + len(self.with_gaps))
         return csr_array((values, feature, matrix.indptr.copy()), shape), borrowed
 
-    def _scale(self, matrix: csr_array) -> csr_array:
-        """A new float32 matrix with the same column numbers."""
-        limit = unscaled(self.kind.scale).limit
+    @cached_property
+    def _scaling_of_feature(self) -> Int[np.ndarray, " columns"]:
+        return find_sorted(self.scaled, self.columns)
+
+    def _scaled_values(
+        self, matrix: csr_array, feature: Int[np.ndarray, " entries"], borrowed: Bool[np.ndarray, " entries"]
+    ) -> Float[np.ndarray, " entries"]:
         if not self.kind.scale:
             _refuse(matrix, np.abs(matrix.data) > MAX_VALUE, "beyond float32", "let it be scaled")
-        values = np.clip(matrix.data, -limit, limit).astype(np.float32, copy=False)
-        if len(self.scaled) == 0:
-            return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
-        for start in range(0, len(values), chunk := 2**16):  # Each entry gathers six float64 numbers.
-            slot = find_sorted(self.scaled, matrix.indices[start : start + chunk])
-            entries = np.flatnonzero(slot != UNSEEN)
-            scaling = Scaling(*self.scalings[slot[entries]].T)
-            values[start + entries] = scaling.apply(matrix.data[start + entries])
-        shape = (matrix.shape[0], max(matrix.shape[1], self.width))
-        scaled = csr_array((values, matrix.indices, matrix.indptr), shape)
-        return scaled + self._scaled_zeros(scaled) if len(self.centred) else scaled
+        limit = unscaled(self.kind.scale).limit
+        values = matrix.data.clip(-limit, limit).astype(np.float32, copy=False)
+        for start in range(0, len(values) if len(self.scaled) else 0, _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            slot = self._scaling_of_feature[feature[chunk]]
+            chosen = (slot != UNSEEN) & ~borrowed[chunk]
+            scaling = Scaling(*self.scalings.take(slot[chosen], axis=0).T)
+            values[chunk][chosen] = scaling.apply(matrix.data[chunk][chosen])
+        return values
 
-    def _scaled_zeros(self, matrix: csr_array) -> csr_array:
-        """What centring makes of the zeros, which the matrix does not store."""
+    def _with_centred_zeros(self, matrix: csr_array) -> csr_array:
+        """The matrix with stored zeros in the centred columns, since those do not stay zero."""
         columns = self.scaled[self.centred]
+        if len(columns) == 0:
+            return matrix
         slot = find_sorted(columns, matrix.indices)
+        if np.count_nonzero(slot != UNSEEN) == matrix.shape[0] * len(columns):
+            return matrix
         absent = np.ones((matrix.shape[0], len(columns) + 1), bool)
         absent[_entry_rows(matrix), slot] = False  # The spare last column takes the entries with no slot.
         absent = absent[:, :-1]
-        zeros = Scaling(*self.scalings[self.centred].T).apply(np.zeros(len(columns))).astype(np.float32)
-        slots = np.nonzero(absent)[1]
-        return csr_array((zeros[slots], columns[slots], row_starts(absent.sum(axis=1))), matrix.shape)
+        added = np.broadcast_to(columns, absent.shape)[absent]
+        ends = np.repeat(matrix.indptr[1:], counts := absent.sum(axis=1))
+        indices = matrix.indices.astype(np.int64) if self.width > MAX_FEATURES else matrix.indices
+        return csr_array(
+            (
+                np.insert(matrix.data, ends, 0),
+                np.insert(indices, ends, added),
+                row_starts(np.diff(matrix.indptr) + counts),
+            ),
+            (matrix.shape[0], max(matrix.shape[1], self.width)),
+        )
 
 
 def as_csr(X: Any) -> csr_array:

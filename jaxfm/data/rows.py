@@ -14,7 +14,7 @@ MAX_VALUE = float(np.finfo(np.float32).max)
 class Rows(NamedTuple):
     """Feature numbers and their values. An entry whose value is 0 is padding."""
 
-    index: Int[Array, "*rows width"]
+    index: Int[Array, "*rows width"]  # type: ignore[assignment]  # It hides tuple.index.
     value: Float[Array, "*rows width"]
 
 

@@ -72,7 +72,10 @@ def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
 def _pack_column(column: ColumnCode) -> tuple[dict[str, Any], Arrays]:
     # Names are matched as text, so one that JSON cannot hold loses nothing by becoming text.
     name = int(column.name) if isinstance(column.name, np.integer) else column.name
-    settings = {"name": name if isinstance(name, int) else str(name), "has_gaps": column.has_gaps}
+    settings: dict[str, Any] = {
+        "name": name if isinstance(name, int) else str(name),
+        "has_gaps": column.has_gaps,
+    }
     if isinstance(column, NumberCode):
         settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
         return settings, {"scaling": np.array(column.scaling, np.float64)}

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+import jax
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,8 @@ def is_table(X: Any) -> bool:
 def column_names(X: Any) -> list[Hashable]:
     if isinstance(X, pa.Table | pa.RecordBatch):
         return X.column_names
+    if nw.dependencies.is_pandas_dataframe(X):
+        return X.columns.tolist()
     return list(X if isinstance(X, Mapping) else X.columns)
 
 
@@ -97,9 +100,9 @@ def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
     index = np.asarray(index)
     index = np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64, copy=False)
     if isinstance(X, Rows):
-        return X._make(np.asarray(part)[index] for part in X)
+        return jax.tree.map(lambda part: np.asarray(part)[index], X)
     if isinstance(X, Mapping):
-        return {name: take_cells(column, index) for name, column in X.items()}
+        return {name: _take_cells(column, index) for name, column in X.items()}
     if isinstance(X, pa.Table | pa.RecordBatch):
         return X.take(from_numpy(index))
     if is_table(X):
@@ -107,7 +110,7 @@ def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
     return sparse.csr_array(X)[index] if sparse.issparse(X) else as_dense(X)[index]
 
 
-def take_cells(column: Any, index: Int[np.ndarray, " taken"]) -> Any:
+def _take_cells(column: Any, index: Int[np.ndarray, " taken"]) -> Any:
     return column[index] if isinstance(column, np.ndarray) else to_arrow(column).take(from_numpy(index))
 
 
@@ -119,7 +122,7 @@ def as_vector(y: Any) -> pa.Array:
         y = y[names[0]]
     if isinstance(y, list | tuple) and y and isinstance(y[0], list | tuple | np.ndarray):
         y = np.asarray(y, dtype=object)
-    if len(shape := getattr(y, "shape", ())) == 2 and shape[1] == 1:
+    if getattr(y, "shape", ())[1:] == (1,):
         y = np.asarray(y.toarray() if sparse.issparse(y) else y)[:, 0]
     if not _is_column(y):
         raise ValueError(f"y must hold one value for each row, but is {_shape_text(y)}.")

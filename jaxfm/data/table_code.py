@@ -1,5 +1,6 @@
 """How the columns of a table become features."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -161,9 +162,20 @@ def _fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -
         return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros)
     ids = read_ids(cells, name) if isinstance(kind, Id) else read_tokens(cells, kind.separator, name)[1]
     labels = vocabulary(ids)
+    if pa.types.is_floating(cells.type):
+        _warn_if_rounded(to_numpy(cells), name)
     # A Tokens column without a token still needs a feature, or its field would be empty.
     has_gaps = cells.null_count > 0 or len(labels) == 0
     return LabelCode(name, kind, has_gaps, labels, isinstance(kind, Id) and len(labels) == len(cells) > 1)
+
+
+def _warn_if_rounded(ids: Float[np.ndarray, " rows"], name: Hashable) -> None:
+    if np.abs(ids).max() > 2.0 ** (np.finfo(ids.dtype).nmant + 1):
+        warnings.warn(
+            f"The ids in column {name!r} are too large for {ids.dtype}, so some may have been rounded "
+            "into one. Read the column as integers or text.",
+            stacklevel=2,
+        )
 
 
 def _side_by_side(parts: list[Entries], n_rows: int, width: int) -> csr_array:

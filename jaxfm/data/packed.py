@@ -1,0 +1,72 @@
+"""Rows of any length in arrays of one shape, whose size follows the non-zeros."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int, Shaped
+from scipy.sparse import csr_array
+
+from jaxfm.data.rows import Rows
+
+
+class Packed(NamedTuple):
+    """Chunks of slots of one width. A row too long for a slot runs on into the next ones of its chunk."""
+
+    rows: Rows  # [chunks, slots, width]
+    head: Int[ArrayLike, "chunks slots"] | None  # the first slot of each slot's row; None if no row runs on
+
+
+def round_up(size: int, least: int = 1, steps: int = 4) -> int:
+    """The next of `steps` sizes to each doubling, so that similar inputs share compiled code."""
+    size = max(int(size), least)
+    unit = max((1 << (size.bit_length() - 1)) // steps, 1)
+    return -(-size // unit) * unit
+
+
+def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+    """Pack `matrix` into chunks of about `slots` rows. Also returns each row's place among all slots."""
+    lengths = np.diff(matrix.indptr)
+    longest, typical = int(lengths.max(initial=1)), matrix.nnz / max(len(lengths), 1)
+    if longest <= 1.5 * typical + 2 or longest * len(lengths) <= 2**14:
+        width, head = round_up(longest, steps=2 * steps), None
+        place = np.arange(len(lengths))
+        chunks = round_up(-(-len(lengths) // slots), steps=steps)
+    else:
+        width = round_up(max(int(typical / 2), 4), steps=1)
+        spans = np.maximum(-(-lengths // width), 1)
+        slots = round_up(max(slots * spans.mean(), spans.max()), steps=1)
+        place = _place_whole_rows(spans, slots)
+        chunks = round_up(place[-1] // slots + 1, steps=steps)
+        head = np.zeros(chunks * slots, np.int32)
+        head[place] = place % slots
+        head = np.maximum.accumulate(head.reshape(chunks, slots), axis=1)
+    index, value = np.zeros((chunks, slots, width), np.int32), np.zeros((chunks, slots, width), np.float32)
+    is_full = head is None and matrix.nnz == width * len(lengths)
+    cells = slice(matrix.nnz) if is_full else spread(place * width, lengths)
+    index.reshape(-1)[cells], value.reshape(-1)[cells] = matrix.indices, matrix.data
+    return Packed(Rows(index, value), head), place  # type: ignore[arg-type]
+
+
+def in_slots(
+    values: Float[np.ndarray, " rows"], packed: Packed, place: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, " slots"]:
+    """Each row's value in its first slot, and zero elsewhere."""
+    slots = np.zeros(np.prod(packed.rows.index.shape[:2]), np.float32)
+    slots[place] = values
+    return slots
+
+
+def spread(starts: Int[np.ndarray, " runs"], lengths: Int[np.ndarray, " runs"]) -> Shaped[np.ndarray, " all"]:
+    """The ranges start, start + 1, ... of the given lengths, one after another."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def _place_whole_rows(spans: Int[np.ndarray, " rows"], slots: int) -> Int[np.ndarray, " rows"]:
+    ends = np.cumsum(spans)
+    starts, place = ends - spans, np.empty_like(ends)
+    first = chunk = 0
+    while first < len(spans):
+        last = int(np.searchsorted(ends, starts[first] + slots, side="right"))
+        place[first:last] = starts[first:last] - starts[first] + chunk * slots
+        first, chunk = last, chunk + 1
+    return place
