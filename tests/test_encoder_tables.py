@@ -208,6 +208,16 @@ def test_dates_and_durations_do_not_depend_on_their_unit(kind):
             assert named_rows(fitted, {"c": test}) == expected
 
 
+def test_dates_among_timestamps_keep_the_times():
+    cells = [date(2020, 1, 1), datetime(2020, 1, 1, 5)]
+    assert found(cells, cells) == ["c=2020-01-01", "c=2020-01-01T05:00"]
+
+
+def test_string_views_are_text():
+    table = pa.table({"c": pa.array(["x", "y"], pa.string_view())})
+    assert named_rows(encoder(table), take_rows(table, np.array([1]))) == [[("c=y", 1)]]
+
+
 def test_decimals_and_text_are_read_as_amounts():
     fitted = encoder({"c": [Decimal("1.5"), Decimal("2.25")]})
     for test in ([1.5, 2.25], [" 1.5", "225e-2"], [1.5, "2.25"], jnp.array([1.5, 2.25], jnp.bfloat16)):

@@ -1,7 +1,7 @@
 """A column from any container as one Arrow array, with nulls for every kind of gap."""
 
 from collections.abc import Mapping, Sequence, Set
-from datetime import date
+from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
@@ -105,6 +105,8 @@ def _from_cells(cells: Sequence[Any]) -> pa.Array:
         return pa.array([_token_pairs(cell) for cell in cells], pa.map_(pa.string(), pa.float64()))
     if any(issubclass(kind, _LISTS) for kind in types):
         return pa.array([_token_list(cell) for cell in cells], pa.large_list(TEXT))
+    if date in types and any(issubclass(kind, datetime) for kind in types):  # Arrow would drop the times.
+        cells = [datetime.combine(cell, time()) if type(cell) is date else cell for cell in cells]
     try:
         return pa.array(cells, from_pandas=True)
     except _REFUSED:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from jaxtyping import Int, Shaped
 from scipy import sparse
 
-from jaxfm.data.arrow import from_numpy, to_arrow
+from jaxfm.data.arrow import TEXT, from_numpy, to_arrow
 from jaxfm.data.rows import Rows
 
 _FORMS = "a pandas, polars or pyarrow table, a dict of columns, a matrix [rows, columns] or Rows"
@@ -104,7 +104,9 @@ def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
     if isinstance(X, Mapping):
         return {name: _take_cells(column, index) for name, column in X.items()}
     if isinstance(X, pa.Table | pa.RecordBatch):
-        return X.take(from_numpy(index))
+        # Arrow cannot take from string views.
+        fields = [field.with_type(TEXT) if field.type == pa.string_view() else field for field in X.schema]
+        return X.cast(pa.schema(fields)).take(from_numpy(index))
     if is_table(X):
         return nw.from_native(X, eager_only=True)[index].to_native()
     return sparse.csr_array(X)[index] if sparse.issparse(X) else as_dense(X)[index]
