@@ -1,0 +1,1 @@
+"""Models: their settings, parameters and scores. Pure JAX, no I/O."""

@@ -1,0 +1,118 @@
+"""Alternating least squares: the Gibbs sampler's conditionals, taking each mean in place of a draw."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfm.checks import check_whole
+from jaxfm.models.fm import FM, FMParams
+from jaxfm.solvers import penalty, sweep
+from jaxfm.solvers.penalty import L2, Penalty, Usage
+from jaxfm.solvers.plan import padded_features
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.sweep import Block, Cache, Training, Working
+from jaxfm.tasks import Binary, Regression
+
+# Keeps a step finite where there is no penalty. It is centred on the current weights, so it biases nothing.
+_DAMPING = 1e-4
+
+
+@dataclass(frozen=True)
+class ALS:
+    """Minimises Σ weight · deviance + l2 · Σ θ² in standardised units, a set of features at a time.
+
+    Attributes:
+        sweeps: passes over the features.
+        l2: one penalty, a list or dict with one for each field, or None to learn it.
+    """
+
+    sweeps: int = 25
+    l2: L2 = None
+
+    def __post_init__(self) -> None:
+        check_whole(self, sweeps=1)
+        penalty.check_l2(self)
+
+    @property
+    def steps(self) -> int:
+        return self.sweeps
+
+    def describe(self) -> str:
+        return f"ALS(sweeps={self.sweeps}, l2={self.l2})"
+
+    def explain_divergence(self, step: int) -> str:
+        return f"ALS overflowed float32 by sweep {step}: raise l2 from {self.l2}, or scale the columns."
+
+    def prepare(self, problem: Problem) -> Run:
+        size, zeros = padded_features(len(problem.fields)), partial(np.zeros, dtype="f4")
+        params = FMParams(problem.first_intercept(), zeros(size), zeros((size, problem.model.rank)))
+        state = State(params, penalty.first_penalty(problem, self.l2), np.int32(0))
+        data = jax.device_put(Data(sweep.lay_out(problem)[0], penalty.usage(problem)))
+        task = problem.task if isinstance(problem.task, Binary) else Regression()
+        bound = partial(step, problem.model, task, self.l2 is None)
+        return Run(partial(jax.device_put, state), bound, data, lambda state: Draw(state.params, {}))
+
+
+class Data(NamedTuple):
+    training: Training
+    usage: Usage
+
+
+class State(NamedTuple):
+    params: FMParams
+    penalty: Penalty
+    sweeps: Int[Array, ""]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def step(
+    model: FM, task: Regression | Binary, learns_penalty: bool, key: PRNGKeyArray, state: State, data: Data
+) -> tuple[State, Figures]:
+    """One sweep. Its figures, each divided by the total weight, are those of the state that it was given."""
+    (packed, plan, y, weight), usage = data
+    params = lax.cond(
+        state.sweeps == 0, partial(penalty.scatter, key, state.penalty, usage), lambda p: p, state.params
+    )
+    score, cache = sweep.score_slots(params, packed, plan)
+    deviance, slope, curvature = penalty.derivatives(task, params.bias, score, y)
+    loss = (weight * deviance).sum() / usage.total_weight
+    prior = state.penalty
+    if learns_penalty:
+        mean_curvature = (weight * curvature).sum() / usage.total_weight
+        learned = penalty.learn(
+            prior, params, usage, mean_curvature, loss if isinstance(task, Regression) else None
+        )
+        prior = jax.tree.map(partial(jnp.where, state.sweeps < 2), prior, learned)
+    theta = jnp.column_stack([params.linear, params.factors])
+    objective = loss + (prior.of(usage.fields, usage.mass) * theta**2).sum() / usage.total_weight
+
+    # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
+    target = score - slope
+    shift = (weight * -slope).sum() / usage.total_weight if model.bias else 0
+    working = Working(target - shift, weight)
+
+    def solve(block: Block, carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
+        params, cache = carry
+        theta = sweep.read(model, params, block)
+        gram, gradient = sweep.gather_evidence(model, plan, working, params, cache, block)
+        l2 = prior.of(usage.fields[block.features], usage.mass[block.features])[:, int(not model.linear) :]
+        precision = gram + np.eye(theta.shape[1], dtype="f4") * (l2[:, None] + _DAMPING)
+        return sweep.write(
+            model, params, block, theta + sweep.gaussian_step(precision, gradient - l2 * theta)
+        ), cache
+
+    def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
+        params, cache = sweep.over_blocks(plan, carry[0], stage, solve, carry)
+        return params, sweep.refresh(plan, params, cache, stage)
+
+    params, _ = lax.fori_loop(0, plan.n_stages, visit, (params, cache))
+    return State(params._replace(bias=params.bias + shift), prior, state.sweeps + 1), {
+        "loss": loss,
+        "objective": objective,
+    }

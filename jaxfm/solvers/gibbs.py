@@ -1,0 +1,305 @@
+"""The blocked Gibbs sampler. `step` is one whole sweep, hyperparameters included."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfm.models.fm import FM, FMParams
+from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
+from jaxfm.solvers.hierarchy import Hierarchy
+from jaxfm.solvers.plan import Plan, padded_features
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.sampler import Sampler
+from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
+from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal, ordinal
+
+OVERRELAXATION = -0.8
+FIXED_PRIOR_SWEEPS = 2  # overrelaxation stalls from a random start, so these find a good one first
+START_SWEEPS = 5  # from here on every move leaves the posterior unchanged
+MOST_COPIES = 2**27
+
+
+@dataclass(frozen=True)
+class Gibbs(Sampler):
+    """Draws from the posterior of `jaxfm.bayes.model`, a set of features at a time.
+
+    Attributes:
+        warmup: sweeps to discard, at least 5: those start the chain, and are not exact.
+        draws: sweeps to keep, in each chain.
+        chains: independent chains, run one after another.
+        max_bytes: the memory for kept draws. More than fit are thinned.
+    """
+
+    warmup: int = 50
+    draws: int = 200
+    least_warmup: ClassVar[int] = START_SWEEPS
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + self.draws
+
+    def explain_divergence(self, step: int) -> str:
+        return f"Gibbs overflowed float32 by sweep {step}: scale down the unscaled columns, or the weights."
+
+    def prepare(self, problem: Problem) -> Run:
+        if not isinstance(problem.task, Regression):
+            problem = _with_weights_as_copies(problem)
+        data, model, task = make_data(problem), problem.model, type(problem.task)
+        return Run(partial(init, problem, data), partial(step, model, task), data, partial(as_draw, task))
+
+
+class Data(NamedTuple):
+    training: Training
+    field_size: Float[Array, " fields"]  # the features that have rows
+    noise_ids: Int[Array, "columns slots"]  # each row's feature in each `noise_by` column
+    is_noise_id: Float[Array, "columns features"]
+
+
+class State(NamedTuple):
+    params: FMParams
+    hierarchy: Hierarchy
+    noise_precision: Float[Array, ""]
+    noise_weights: Float[Array, " features"]  # empty without `noise_by`
+    noise_shape: Float[Array, " columns"]
+    cutpoints: Float[Array, " cuts"]  # empty unless ordinal
+    latent: Float[Array, " slots"]  # the probit's z; empty for a regression
+    sweeps: Int[Array, ""]
+
+
+def make_data(problem: Problem) -> Data:
+    training, place = sweep.lay_out(problem)
+    matrix, size = problem.matrix, padded_features(len(problem.fields))
+    has_rows = np.bincount(matrix.indices, minlength=len(problem.fields)) > 0
+    noise_ids = np.full((len(problem.noise_fields), len(training.y)), size - 1, np.int32)
+    is_noise_id = np.zeros((len(problem.noise_fields), size), np.float32)
+    for column, field in enumerate(problem.noise_fields):
+        ids = np.flatnonzero(problem.fields == field)
+        entries = matrix[:, ids].tocoo()
+        noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
+    field_size = np.bincount(problem.fields, has_rows, problem.n_fields).astype(np.float32)
+    return jax.device_put(Data(training, field_size, noise_ids, is_noise_id))
+
+
+def init(problem: Problem, data: Data) -> State:
+    """The state before the first sweep, which scatters the factors with its own key."""
+    model, size, zeros = problem.model, padded_features(len(problem.fields)), partial(np.zeros, dtype="f4")
+    factor_scale, intercept = problem.first_factor_scale(), problem.first_intercept()
+    scale = np.tile(
+        np.array([0.45] * model.linear + [factor_scale] * model.rank, "f4"), (problem.n_fields, 1)
+    )
+    is_ordinal = isinstance(problem.task, Ordinal)
+    state = State(
+        params=FMParams(zeros(()) if is_ordinal else intercept, zeros(size), zeros((size, model.rank))),
+        hierarchy=Hierarchy(
+            0 * scale,
+            np.eye(scale.shape[1], dtype="f4") / scale[..., None] ** 2,
+            scale,
+            np.float32(factor_scale),
+        ),
+        noise_precision=np.float32(1),
+        noise_weights=1 + zeros(size if problem.noise_fields else 0),
+        noise_shape=20 + zeros(len(problem.noise_fields)),
+        cutpoints=np.asarray(ordinal.cutpoints(intercept)) if is_ordinal else zeros(0),
+        latent=zeros(0 if isinstance(problem.task, Regression) else len(data.training.y)),
+        sweeps=np.int32(0),
+    )
+    return jax.device_put(state)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
+    """One sweep. Its `loss` is the mean deviance of the state that it was given."""
+    training, (n_fields, k) = data.training, state.hierarchy.mean.shape
+    shapes = [
+        *hierarchy.gamma_shapes(model, data.field_size),
+        model.prior.noise_shape + training.weight.sum() / 2,
+    ]
+    drawn = variates.normals(
+        key,
+        bias=(),
+        cuts=(max(len(state.cutpoints), 1) + 3,),
+        gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
+        precision=(n_fields, k, k),
+        mean=(n_fields, k),
+        factor_scale=(2,),
+        field_move=(n_fields, 2 * k),
+        noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
+        noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
+        latent=state.latent.shape,
+        theta=(len(state.params.linear), k),
+    )
+    *prior_gammas, noise_gamma = variates.gammas(shapes, drawn["gammas"])
+    is_first, is_fixed = state.sweeps == 0, state.sweeps < FIXED_PRIOR_SWEEPS
+    scattered = 0.45 * state.hierarchy.factor_scale * drawn["theta"][:, int(model.linear) :]
+    state = state._replace(
+        params=state.params._replace(factors=jnp.where(is_first, scattered, state.params.factors))
+    )
+    score, cache = sweep.score_slots(state.params, training.packed, training.plan)
+
+    if task is Regression:
+        target, squares = training.y, training.weight * (training.y - state.params.bias - score) ** 2
+        precision = noise.draw_noise_precision(
+            model.prior, (squares * _id_weights(state, data)).sum(), noise_gamma
+        )
+        state, deviance = state._replace(noise_precision=jnp.where(is_fixed, 1, precision)), squares.sum()
+    else:
+        state, deviance = _draw_probit(model, task, state, data, score, drawn)
+        target = state.latent
+    if len(state.noise_shape):
+        state = _draw_id_weights(state, data, target - state.params.bias - score, drawn)
+    weight = training.weight * state.noise_precision * _id_weights(state, data)
+    if model.bias and task is not Ordinal:
+        bias = draw_bias(model, Working(target - score, weight), drawn["bias"])
+        state = state._replace(params=state.params._replace(bias=bias))
+
+    moments = hierarchy.field_moments(
+        model, training.plan, state.params, state.hierarchy.mean, data.field_size
+    )
+    learned = hierarchy.draw(model, state.hierarchy, moments, prior_gammas, drawn)
+    state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
+    state = _draw_features(
+        model, training.plan, Working(target - state.params.bias, weight), state, cache, drawn
+    )
+    return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
+
+
+def draw_bias(model: FM, working: Working, normal: Float[Array, ""]) -> Float[Array, ""]:
+    """bias ~ N(Σ weight · target / A, 1 / A), where A = Σ weight + 1 / prior.bias²."""
+    precision = working.weight.sum() + model.prior.bias**-2
+    return ((working.weight * working.target).sum() + jnp.sqrt(precision) * normal) / precision
+
+
+def as_draw(task: type[Task], state: State) -> Draw:
+    prior = state.hierarchy
+    hyper = {"field_mean": prior.mean, "field_precision": prior.precision, "field_scale": prior.scale}
+    hyper["factor_scale"] = prior.factor_scale
+    if task is not Binary:
+        name = "noise_precision" if task is Regression else "cutpoints"
+        hyper[name] = getattr(state, name)
+    if state.noise_shape.size:
+        hyper |= {"noise_weights": state.noise_weights, "noise_shape": state.noise_shape}
+    return Draw(state.params, hyper)
+
+
+def _draw_features(
+    model: FM, plan: Plan, working: Working, state: State, cache: Cache | None, drawn: dict[str, Array]
+) -> State:
+    """θ ~ N(A⁻¹ (Λ μ + Σ weight h rest), A⁻¹) with A = Λ + Σ weight h hᵀ, then each field's own move.
+
+    Features without rows come last and are drawn afresh, as the draws of the prior left them out.
+    """
+    is_fixed, k = state.sweeps < FIXED_PRIOR_SWEEPS, state.hierarchy.mean.shape[1]
+    outer = hierarchy.outer_scales(model, state.hierarchy.factor_scale)
+
+    def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None, Hierarchy]) -> tuple:
+        params, cache, prior = carry
+        field = plan.stages.field[stage]
+        mean, precision = prior.mean[field], prior.precision[field]
+        overrelaxation = jnp.where(plan.stages.has_rows[stage] & ~is_fixed, OVERRELAXATION, 0)
+
+        def draw_block(block: Block, carry: tuple[FMParams, Evidence]) -> tuple[FMParams, Evidence]:
+            params, whole = carry
+            theta = sweep.read(model, params, block)
+            gram, gradient = sweep.gather_evidence(model, plan, working, params, cache, block)
+            normals = jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features))
+            pull = sweep.matmul(theta - mean, precision)
+            move = sweep.gaussian_step(gram + precision, gradient - pull, normals, overrelaxation)
+            part = hierarchy.field_evidence(
+                Evidence(gram, gradient - sweep.apply(gram, move)), theta + move - mean
+            )
+            return sweep.write(model, params, block, theta + move), jax.tree.map(jnp.add, whole, part)
+
+        nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
+        params, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, nothing))
+        move = hierarchy.draw_field_move(outer, mean, prior.scale[field], whole, drawn["field_move"][field])
+        shift, stretch = jnp.where(plan.stages.is_whole_field[stage] & ~is_fixed, move, 0)
+
+        def move_block(block: Block, params: FMParams) -> FMParams:
+            theta = sweep.read(model, params, block)
+            return sweep.write(model, params, block, theta + shift + stretch * (theta - mean))
+
+        params = sweep.over_blocks(plan, params, stage, move_block, params)
+        return (
+            params,
+            sweep.refresh(plan, params, cache, stage),
+            hierarchy.moved(prior, field, shift, stretch),
+        )
+
+    params, _, prior = lax.fori_loop(0, plan.n_stages, visit, (state.params, cache, state.hierarchy))
+    return state._replace(params=params, hierarchy=prior)
+
+
+def _draw_probit(
+    model: FM,
+    task: type[Task],
+    state: State,
+    data: Data,
+    score: Float[Array, " slots"],
+    drawn: dict[str, Array],
+) -> tuple[State, Float[Array, ""]]:
+    """Move the cut points with the latents' ranks held, then the latents. Also returns the deviance."""
+    training, bias, is_starting = data.training, state.params.bias, state.sweeps < START_SWEEPS
+    probit = latents.Probit(score, jnp.sqrt(_id_weights(state, data)), training.y, training.weight > 0)
+    cuts = state.cutpoints if task is Ordinal else -bias[None]
+    rank = normal.rank(*probit.bounds(cuts), (state.latent - bias - score) * probit.root)
+    moved, log_likelihood = latents.draw_cuts(probit, cuts, model.prior.bias, drawn["cuts"], is_starting)
+    if task is Ordinal:
+        cuts, state = moved, state._replace(cutpoints=moved)
+    elif model.bias:
+        cuts, state = moved, state._replace(params=state.params._replace(bias=-moved[0]))
+    overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, OVERRELAXATION)
+    latent = state.params.bias + latents.draw_latents(probit, cuts, rank, drawn["latent"], overrelaxation)
+    return state._replace(latent=latent), -2 * log_likelihood.sum()
+
+
+def _draw_id_weights(
+    state: State, data: Data, residual: Float[Array, " slots"], drawn: dict[str, Array]
+) -> State:
+    """For each `noise_by` column, its shape a and then each id's weight ~ Gamma(a + n / 2, a + S / 2)."""
+    plan, weight, size = data.training.plan, data.training.weight, len(state.noise_weights)
+    count = sweep.sum_by_feature(plan, weight, size)
+
+    def visit(column: Int[Array, ""], state: State) -> State:
+        is_id = data.is_noise_id[column]
+        squares = weight * state.noise_precision * _id_weights(state, data) * residual**2
+        squares = is_id * sweep.sum_by_feature(plan, squares, size) / state.noise_weights
+        shape = noise.draw_noise_shape(
+            state.noise_shape[column], is_id * count, squares, drawn["noise_shape"][column]
+        )
+        weights = variates.gamma(shape + count / 2, drawn["noise_weights"]) / (shape + squares / 2)
+        weights = jnp.where(is_id > 0, weights, state.noise_weights)
+        return state._replace(noise_weights=weights, noise_shape=state.noise_shape.at[column].set(shape))
+
+    columns = jnp.where(state.sweeps < FIXED_PRIOR_SWEEPS, 0, len(state.noise_shape))
+    return lax.fori_loop(0, columns, visit, state)
+
+
+def _id_weights(state: State, data: Data) -> Float[Array, " #slots"]:
+    if not len(state.noise_shape):
+        return jnp.ones(1, "f4")
+    return sweep.take(state.noise_weights, data.noise_ids).prod(0)
+
+
+def _with_weights_as_copies(problem: Problem) -> Problem:
+    """A probit row has one latent value, so it can only count a whole number of times."""
+    weight = problem.weight
+    if (weight == 1).all():
+        return problem
+    if (is_fraction := weight != np.round(weight)).any():
+        raise ValueError(
+            f"Gibbs takes only whole weights for {type(problem.task).__name__}, as copies of a row, not "
+            f"{weight[is_fraction][0]:g}. Round the weights, or use the solver NUTS or SGD."
+        )
+    if weight.sum() > MOST_COPIES:
+        raise MemoryError(
+            f"The weights stand for {weight.sum():,.0f} rows, and Gibbs copies at most {MOST_COPIES:,}. "
+            "Lower them, or use the solver NUTS or SGD."
+        )
+    rows = np.repeat(np.arange(len(weight)), weight.astype(np.int64))
+    return replace(problem, matrix=problem.matrix[rows], y=problem.y[rows], weight=np.ones(len(rows)))

@@ -1,0 +1,169 @@
+"""The conditionals of the learned prior. For each field, with k weights θ to a feature:
+
+    θ ~ N(μ, Λ⁻¹)     Λ⁻¹ ~ InverseWishart(ν + k − 1, ν diag(s²))     μ_f, s_f ~ N(0, τ_f²)
+
+after Huang and Wand (2013). τ is fixed for the linear weight; the factors of all fields share one that is
+learned, so that many fields do not add up to a wild prior on their interactions.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxfm.models.fm import FM, FMParams
+from jaxfm.solvers.plan import Plan
+from jaxfm.solvers.sweep import Block, Evidence, apply, gaussian_step, matmul, over_blocks, read
+from jaxfm.solvers.variates import exponential
+
+
+class Hierarchy(NamedTuple):
+    mean: Float[Array, "fields k"]  # μ
+    precision: Float[Array, "fields k k"]  # Λ
+    scale: Float[Array, "fields k"]  # s
+    factor_scale: Float[Array, ""]  # τ
+
+
+class Moments(NamedTuple):
+    """Sums over each field's features of d = θ − μ."""
+
+    count: Float[Array, " fields"]
+    first: Float[Array, "fields k"]
+    second: Float[Array, "fields k k"]
+
+
+def outer_scales(model: FM, factor_scale: Float[Array, ""]) -> Float[Array, " k"]:
+    """τ for each of a feature's weights."""
+    return jnp.where(np.arange(model.linear + model.rank) < model.linear, model.prior.linear, factor_scale)
+
+
+def gamma_shapes(model: FM, count: Float[Array, " fields"]) -> list[Float[Array, "..."]]:
+    """The shapes of the Gamma variates that `draw_precision`, `draw_scale` and `draw_factor_scale` take."""
+    k, degrees = model.linear + model.rank, model.prior.degrees
+    return [
+        (degrees + k - 1 + count[:, None] - np.arange(k, dtype=np.float32)) / 2,
+        jnp.full((len(count), k), (degrees + k) / 2, "f4"),
+        jnp.full((), max(len(count) * model.rank, 1), "f4"),
+    ]
+
+
+def field_moments(
+    model: FM, plan: Plan, params: FMParams, mean: Float[Array, "fields k"], count: Float[Array, " fields"]
+) -> Moments:
+    """Features without rows stay out: they would only echo the prior back and slow it down."""
+
+    def visit(stage: Int[Array, ""], moments: Moments) -> Moments:
+        field = plan.stages.field[stage]
+
+        def add(block: Block, sums: Moments) -> Moments:
+            counted = block.is_real & plan.stages.has_rows[stage]
+            d = jnp.where(counted[:, None], read(model, params, block) - mean[field], 0)
+            return Moments(
+                count, sums.first.at[field].add(d.sum(0)), sums.second.at[field].add(matmul(d.T, d))
+            )
+
+        return over_blocks(plan, params, stage, add, moments)
+
+    zeros = Moments(count, jnp.zeros_like(mean), jnp.zeros((*mean.shape, mean.shape[1]), "f4"))
+    return lax.fori_loop(0, plan.n_stages, visit, zeros)
+
+
+def draw(
+    model: FM, old: Hierarchy, moments: Moments, gammas: list[Array], noise: dict[str, Array]
+) -> Hierarchy:
+    """Draw each part in turn, given the features."""
+    new = old._replace(precision=draw_precision(model, old, moments, gammas[0], noise["precision"]))
+    new = new._replace(
+        scale=draw_scale(model, new, gammas[1]), mean=draw_mean(model, new, moments, noise["mean"])
+    )
+    return new._replace(factor_scale=draw_factor_scale(model, new, gammas[2], noise["factor_scale"]))
+
+
+def draw_precision(
+    model: FM,
+    old: Hierarchy,
+    moments: Moments,
+    gammas: Float[Array, "fields k"],
+    noise: Float[Array, "fields k k"],
+) -> Float[Array, "fields k k"]:
+    """Λ ~ Wishart(ν + k − 1 + n, (ν diag(s²) + Σ d dᵀ)⁻¹), by Bartlett's decomposition."""
+    identity = np.eye(gammas.shape[-1], dtype=np.float32)
+    scatter = (
+        moments.second * (1 + 2e-6 * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
+    )
+    bartlett = jnp.tril(noise, -1) + identity * jnp.sqrt(2 * gammas)[..., None]
+    lower = lax.linalg.cholesky(scatter, symmetrize_input=False)
+    root = lax.linalg.triangular_solve(lower, bartlett, left_side=True, lower=True, transpose_a=True)
+    return matmul(root, root.mT)
+
+
+def draw_scale(model: FM, old: Hierarchy, gammas: Float[Array, "fields k"]) -> Float[Array, "fields k"]:
+    """s_f² ~ Gamma((ν + k) / 2, (ν Λ_ff + 1 / τ_f²) / 2)."""
+    diagonal = (old.precision * np.eye(gammas.shape[-1], dtype=np.float32)).sum(-1)
+    return jnp.sqrt(
+        2 * gammas / (model.prior.degrees * diagonal + outer_scales(model, old.factor_scale) ** -2)
+    )
+
+
+def draw_mean(
+    model: FM, old: Hierarchy, moments: Moments, noise: Float[Array, "fields k"]
+) -> Float[Array, "fields k"]:
+    """μ ~ N(A⁻¹ Λ Σ θ, A⁻¹), where A = n Λ + diag(1 / τ²)."""
+    outer = outer_scales(model, old.factor_scale) ** -2
+    precision = moments.count[:, None, None] * old.precision + jnp.diag(outer)
+    gradient = apply(old.precision, moments.first) - outer * old.mean
+    return old.mean + gaussian_step(precision, gradient, noise)
+
+
+def draw_factor_scale(
+    model: FM, old: Hierarchy, gamma: Float[Array, ""], noise: Float[Array, " 2"]
+) -> Float[Array, ""]:
+    """p(τ) ∝ τ⁻ᵐ exp(−S / 2τ²) HalfNormal(τ), where S sums the squares of the factors' m means and scales.
+
+    A Metropolis step proposes from 1 / τ² ~ Gamma(m / 2, S / 2), which is nearly that.
+    """
+    if not model.rank:
+        return old.factor_scale
+    squares = (old.mean**2 + old.scale**2)[:, int(model.linear) :].sum()
+    current, proposed = old.factor_scale, jnp.sqrt(squares / (2 * gamma))
+    log_ratio = jnp.log(proposed / current) - (proposed**2 - current**2) / (2 * model.prior.factors**2)
+    return jnp.where(-exponential(noise) < log_ratio, proposed, current)
+
+
+def field_evidence(evidence: Evidence, deviation: Float[Array, "block k"]) -> Evidence:
+    """What a block's rows say about moving all its features to θ + shift + stretch ∘ (θ − μ)."""
+    left = evidence.gram * deviation[:, :, None]
+    plain, mixed, both = evidence.gram.sum(0), left.sum(0), (left * deviation[:, None]).sum(0)
+    gradient = jnp.concatenate([evidence.gradient, evidence.gradient * deviation], axis=1).sum(0)
+    return Evidence(jnp.block([[plain, mixed.T], [mixed, both]]), gradient)
+
+
+def draw_field_move(
+    outer: Float[Array, " k"],
+    mean: Float[Array, " k"],
+    scale: Float[Array, " k"],
+    evidence: Evidence,
+    noise: Float[Array, " 2k"],
+) -> Float[Array, "2 k"]:
+    """Redraw (μ, s) of a one-hot field with (θ − μ) / s held fixed; returns the shift and the stretch.
+
+    The score is linear in both, so their conditional is Gaussian. This interweaving (Yu and Meng 2011)
+    moves a field whose features each have little data, where the conditionals above crawl.
+    """
+    precision = evidence.gram + jnp.diag(jnp.concatenate([outer**-2, (scale / outer) ** 2]))
+    gradient = evidence.gradient - jnp.concatenate([mean / outer**2, (scale / outer) ** 2])
+    return gaussian_step(precision, gradient, noise).reshape(2, -1)
+
+
+def moved(
+    old: Hierarchy, field: Int[Array, ""], shift: Float[Array, " k"], stretch: Float[Array, " k"]
+) -> Hierarchy:
+    """The hierarchy after `draw_field_move`."""
+    ratio = 1 + stretch
+    return old._replace(
+        mean=old.mean.at[field].add(shift),
+        precision=old.precision.at[field].set(old.precision[field] / jnp.outer(ratio, ratio)),
+        scale=old.scale.at[field].set(old.scale[field] * abs(ratio)),
+    )

@@ -1,0 +1,202 @@
+"""The Bayesian FM as a NumPyro model: the distribution that the Gibbs sampler draws from."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxfm.data.packed import Packed
+from jaxfm.data.rows import Rows
+from jaxfm.models.fm import FM, FMParams, Pool, join, pool_rows, total
+from jaxfm.solvers.hierarchy import outer_scales
+from jaxfm.solvers.noise import LOG_SHAPE_RANGE
+from jaxfm.solvers.sweep import apply, matmul
+from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal
+from jaxfm.tasks.ordinal import bounds
+
+Fields = Int[ArrayLike, " features"] | None
+
+
+def prior(model: FM, n_features: int, fields: Fields = None) -> FMParams:
+    """Sample an FM's parameters inside a NumPyro model. docs/bayes.md lists the sites.
+
+    Each field's weights are θ ~ N(μ, Σ), with μ and Σ learned. The sampled sites are non-centred, and the
+    result is recorded as the deterministic sites "linear" and "factors".
+
+    Args:
+        model: an `FM`, whose `prior` suits a target of about unit scale.
+        n_features: the number of features.
+        fields: the field of each feature, numbered from 0; one field if None. It must not be traced.
+    """
+    fields = _checked_fields(n_features, fields)
+    n_fields, k, settings = int(fields.max()) + 1, model.linear + model.rank, model.prior
+    factor_scale = numpyro.sample("factor_scale", dist.HalfNormal(settings.factors))
+    outer = outer_scales(model, factor_scale)
+    mean = numpyro.deterministic("field_mean", outer * _standard("field_mean_raw", n_fields, k))
+    # The sign of a scale is immaterial, and leaving it free removes the funnel at zero.
+    scale = outer * _standard("field_scale_raw", n_fields, k)
+    numpyro.deterministic("field_scale", abs(scale))
+
+    # Bartlett's decomposition: root rootᵀ ~ Wishart(ν + k − 1, I / ν).
+    chi_squared = dist.Chi2(settings.degrees + k - 1 - jnp.arange(k)).expand((n_fields, k)).to_event(2)
+    root = jnp.eye(k) * jnp.sqrt(numpyro.sample("wishart_diagonal", chi_squared))[..., None]
+    if k > 1:
+        root = root.at[:, *np.tril_indices(k, -1)].set(_standard("wishart_lower", n_fields, k * (k - 1) // 2))
+    root = root / settings.degrees**0.5
+    numpyro.deterministic("field_precision", matmul(root, root.mT) / (scale[:, :, None] * scale[:, None]))
+    identity = jnp.broadcast_to(jnp.eye(k), root.shape)
+    colouring = jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True, transpose_a=True)
+    theta = mean[fields] + scale[fields] * apply(colouring[fields], _standard("weights_raw", n_features, k))
+
+    bias = numpyro.sample("bias", dist.Normal(0, settings.bias)) if model.bias else _zero_bias()
+    linear = numpyro.deterministic("linear", theta[:, 0] if model.linear else jnp.zeros(n_features))
+    return FMParams(bias, linear, numpyro.deterministic("factors", theta[:, int(model.linear) :]))
+
+
+def model(
+    rows: Rows | Packed | Float[ArrayLike, "rows features"],
+    y: Float[ArrayLike, " rows"] | None = None,
+    *,
+    model: FM,
+    task: Task,
+    n_features: int,
+    fields: Fields = None,
+    weights: Float[ArrayLike, " rows"] | None = None,
+) -> None:
+    """`prior` and the task's likelihood, observed at the site "y".
+
+    Args:
+        rows: `Rows`, or a dense matrix.
+        y: a standardised target, 0 and 1 for `Binary`, or positions among the labels for `Ordinal`.
+        model: an `FM`.
+        task: `Binary` is probit unless it says otherwise, `Ordinal` needs its `labels`, and `noise_by`
+            names fields by number.
+        n_features: the number of features.
+        fields: the field of each feature.
+        weights: how many times each row counts.
+    """
+    # The cut points take the place of the bias.
+    own = FM(model.rank, False, model.linear, model.prior) if isinstance(task, Ordinal) else model
+    params = prior(own, n_features, fields)
+    packed = _as_packed(rows, n_features)
+    score = params.bias + total(_pool(params, packed))
+    precision = jnp.ones_like(score)
+    if task.noise_by:
+        log_weights = jnp.log(_noise_weights(task, _checked_fields(n_features, fields)))
+        precision = jnp.exp(_pool(FMParams(params.bias, log_weights, jnp.zeros((n_features, 0))), packed).own)
+
+    if isinstance(task, Regression):
+        gamma = dist.Gamma(model.prior.noise_shape, model.prior.noise_rate)
+        likelihood = dist.Normal(score, (numpyro.sample("noise_precision", gamma) * precision) ** -0.5)
+    elif isinstance(task, Binary):
+        is_logit = task.link == "logit"
+        likelihood = dist.BernoulliLogits(
+            score if is_logit else normal.log_cdf(score) - normal.log_cdf(-score)
+        )
+    else:
+        n_labels = len(task.fixed_target().levels)
+        low, high = bounds(_cutpoints(n_labels - 1, model.prior.bias), jnp.arange(n_labels))
+        ends = ((end - score[:, None]) * jnp.sqrt(precision)[:, None] for end in (low, high))
+        likelihood = dist.CategoricalLogits(normal.log_mass(*ends))
+    if y is not None:
+        y = _checked_target(y, task, score.shape)
+    with numpyro.plate("rows", len(score)), numpyro.handlers.scale(scale=1.0 if weights is None else weights):
+        numpyro.sample("y", likelihood, obs=y)
+
+
+def _standard(name: str, *shape: int) -> Float[Array, "..."]:
+    return numpyro.sample(name, dist.Normal().expand(shape).to_event(len(shape)))
+
+
+def _zero_bias() -> Float[Array, ""]:
+    return numpyro.deterministic("bias", jnp.zeros(()))
+
+
+class _SortedNormals(dist.Distribution):
+    """Independent normals in rising order."""
+
+    support = dist.constraints.ordered_vector
+    pytree_data_fields = ("normals",)
+
+    def __init__(self, size: int, scale: float) -> None:
+        self.normals = dist.Normal(0, scale).expand((size,)).to_event(1)
+        super().__init__(event_shape=(size,))
+
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Float[Array, "*draws size"]:
+        return jnp.sort(self.normals.sample(key, sample_shape))
+
+    def log_prob(self, value: ArrayLike, intermediates: list | None = None) -> Float[Array, "*draws"]:
+        return self.normals.log_prob(value) + np.log(np.arange(1, self.event_shape[0] + 1)).sum()
+
+
+def _cutpoints(size: int, scale: float) -> Float[Array, " cuts"]:
+    return numpyro.sample("cutpoints", _SortedNormals(size, scale))
+
+
+def _noise_weights(task: Task, fields: Int[np.ndarray, " features"]) -> Float[Array, " features"]:
+    columns = noise_field_numbers(task, fields)
+    log_shape = numpyro.sample(
+        "log_noise_shape", dist.Uniform(*LOG_SHAPE_RANGE).expand((len(columns),)).to_event(1)
+    )
+    shape = numpyro.deterministic("noise_shape", jnp.exp(log_shape))
+    ids, column = np.nonzero(fields[:, None] == np.array(columns))
+    # log weight · √a is nearly standard normal whatever a is, which spares NUTS a funnel.
+    standardise = [
+        dist.transforms.ExpTransform().inv,
+        dist.transforms.AffineTransform(0, shape[column] ** 0.5),
+    ]
+    standardised = dist.TransformedDistribution(dist.Gamma(shape[column], shape[column]), standardise)
+    weights = jnp.exp(numpyro.sample("noise_weights_raw", standardised.to_event(1)) / shape[column] ** 0.5)
+    return numpyro.deterministic("noise_weights", jnp.ones(len(fields)).at[ids].set(weights))
+
+
+def noise_field_numbers(task: Task, fields: Int[np.ndarray, " features"]) -> tuple[int, ...]:
+    numbers = np.array(task.noise_by)
+    if len(numbers) and (numbers.dtype.kind != "i" or not np.isin(numbers, fields).all()):
+        raise ValueError(
+            f"Here noise_by takes field numbers from 0 to {fields.max()}, not {task.noise_by!r}. "
+            "encoder.field_names.index(column) gives a column's."
+        )
+    return tuple(numbers.tolist())
+
+
+def _checked_fields(n_features: int, fields: Fields) -> Int[np.ndarray, " features"]:
+    if isinstance(fields, jax.core.Tracer) or isinstance(n_features, jax.core.Tracer):
+        raise TypeError(
+            "n_features and fields set the shapes of the sites: bind them with functools.partial."
+        )
+    numbers = np.zeros(n_features, int) if fields is None else np.asarray(fields)
+    if numbers.shape != (n_features,) or numbers.dtype.kind not in "iu" or numbers.min() < 0:
+        raise ValueError(f"fields must hold a field number from 0 for each of the {n_features} features.")
+    return numbers
+
+
+def _checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:
+    if np.shape(y) != shape:
+        raise ValueError(f"y must have shape {shape}, one value for each row, not {np.shape(y)}.")
+    if isinstance(task, Regression):
+        return jnp.asarray(y, float)
+    n_labels = 2 if isinstance(task, Binary) else len(task.fixed_target().levels)
+    if not isinstance(y, jax.core.Tracer) and not np.isin(y, np.arange(n_labels)).all():
+        raise ValueError(f"y must hold each label's position, from 0 to {n_labels - 1}.")
+    return jnp.asarray(y).astype(int)
+
+
+def _as_packed(rows: Rows | Packed | ArrayLike, n_features: int) -> Packed:
+    if isinstance(rows, Packed):
+        return rows
+    if not isinstance(rows, Rows):
+        value = jnp.asarray(rows, float)
+        if value.shape[1:] != (n_features,):
+            raise ValueError(
+                f"rows must be Rows or a matrix with {n_features} columns, not of shape {value.shape}."
+            )
+        rows = Rows(jnp.broadcast_to(jnp.arange(n_features), value.shape), value)
+    return Packed(jax.tree.map(lambda part: jnp.asarray(part)[None], rows), None)
+
+
+def _pool(params: FMParams, packed: Packed) -> Pool:
+    pooled = jax.vmap(lambda chunk: join(pool_rows(params, chunk.rows, mode="fill"), chunk.head))(packed)
+    return jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), pooled)

@@ -1,0 +1,79 @@
+"""NumPyro's No-U-Turn sampler on the Bayesian FM."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxfm.data.packed import in_slots, pack
+from jaxfm.solvers.problem import Draw, Problem, draw_from_sites
+from jaxfm.solvers.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class NUTS(Sampler):
+    """Hamiltonian Monte Carlo on `jaxfm.bayes.model`. It suits a few thousand rows; `Gibbs` is far faster.
+
+    Attributes:
+        warmup: iterations that adapt the step size and mass matrix.
+        draws: iterations to keep, in each chain.
+        chains: independent chains, run one after another.
+        max_bytes: the memory for kept draws. More than fit are thinned.
+        target_accept: the acceptance rate that sets the step size.
+    """
+
+    warmup: int = 300
+    draws: int = 300
+    target_accept: float = 0.97
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.target_accept < 1:
+            raise ValueError(f"NUTS(target_accept=) must be between 0 and 1, not {self.target_accept!r}.")
+
+    def sample(
+        self, problem: Problem, key: PRNGKeyArray, thinning: int, progress: bool
+    ) -> tuple[Draw, dict[str, np.ndarray]]:
+        """The kept draws, chain after chain, and figures for each."""
+        # NumPyro takes half a second to import, which other solvers need not pay.
+        from numpyro import infer
+
+        from jaxfm.solvers.numpyro_model import model
+
+        packed, place = pack(problem.matrix, len(problem.y), steps=2**30)
+        y, weights = (in_slots(values, packed, place) for values in (problem.y, problem.weight))
+        task = replace(problem.task, noise_by=problem.noise_fields) if problem.noise_fields else problem.task  # type: ignore[call-arg]
+        bound = partial(
+            model, model=problem.model, task=task, n_features=len(problem.fields), fields=problem.fields
+        )
+        kernel = infer.NUTS(bound, target_accept_prob=self.target_accept, init_strategy=infer.init_to_median)
+        mcmc = infer.MCMC(
+            kernel,
+            num_warmup=self.warmup,
+            num_samples=self.draws,
+            num_chains=self.chains,
+            thinning=thinning,
+            chain_method="sequential",
+            progress_bar=progress,
+        )
+        # NumPyro refuses a scale of 0, which empty slots would have.
+        mcmc.run(key, packed, y, weights=np.maximum(weights, 1e-30), extra_fields=("diverging", "num_steps"))
+        trace = {name: np.asarray(values) for name, values in mcmc.get_extra_fields().items()}
+        if diverged := int(trace["diverging"].sum()):
+            warnings.warn(
+                f"NUTS diverged in {diverged} of {len(trace['diverging'])} draws, which may bias them. "
+                "Raise NUTS(target_accept=), or use Gibbs.",
+                stacklevel=4,
+            )
+        kept = self.draws // thinning
+        steps = self.warmup + self.draws - thinning * np.arange(kept)[::-1]
+        trace = {
+            "chain": np.repeat(np.arange(self.chains), kept),
+            "step": np.tile(steps, self.chains),
+            **trace,
+        }
+        draw = draw_from_sites(mcmc.get_samples())
+        return jax.tree.map(lambda part: np.asarray(part, np.float32), draw), trace

@@ -1,0 +1,163 @@
+"""The L2 penalty of the point solvers, which minimise Σ weight · deviance + Σ penalty · θ².
+
+Without `l2` it is learned as the fit goes, by a mean-field variational argument. If each weight has a
+posterior variance, the expected deviance gains a term that is itself a penalty:
+
+    penalty_j = dispersion / (the field's prior variance) + curvature · n_j · (the variance of j's partners)
+
+where n_j = Σ weight · x². Both variances are estimated from the weights themselves, so no rows are held out.
+"""
+
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfm.data.table import match_names
+from jaxfm.models.fm import FMParams
+from jaxfm.solvers.plan import padded_features
+from jaxfm.solvers.problem import Problem
+from jaxfm.tasks import Task
+
+L2 = float | Sequence[float] | Mapping[Hashable, float] | None
+OPT = dict(iso=1, rounds=3, vb=1.0, floor=0.5, first=1.0, ceil=2.0)
+
+
+class Penalty(NamedTuple):
+    """Column 0 is for linear weights, and the rest for factors."""
+
+    flat: Float[Array, "fields k"]
+    per_row: Float[Array, "fields k"]
+    prior_variance: Float[Array, "fields k"]
+    dispersion: Float[Array, ""]
+
+    def of(self, fields: Int[Array, " n"], mass: Float[Array, " n"]) -> Float[Array, "n k"]:
+        return self.flat[fields] + mass[:, None] * self.per_row[fields]
+
+
+class Usage(NamedTuple):
+    """How the training rows use the features."""
+
+    fields: Int[Array, " features"]
+    mass: Float[Array, " features"]  # Σ weight · x²
+    entries_per_row: Float[Array, " fields"]
+    total_weight: Float[Array, ""]
+
+
+def check_l2(solver: object) -> None:
+    l2 = solver.l2  # type: ignore[attr-defined]
+    values = np.ravel(np.array(list(l2.values()) if isinstance(l2, Mapping) else l2, object))
+    if l2 is not None and not all(isinstance(value, Real) and 0 <= float(value) < 1e30 for value in values):
+        raise ValueError(
+            f"{type(solver).__name__}(l2=) must be a number from 0, one for each field, or None, not {l2!r}."
+        )
+
+
+def usage(problem: Problem) -> Usage:
+    matrix, size, total = problem.matrix, padded_features(len(problem.fields)), problem.weight.sum()
+    weight = np.repeat(problem.weight.astype(np.float32), np.diff(matrix.indptr))
+    mass = np.bincount(matrix.indices, weight * matrix.data**2, size)
+    entries = np.bincount(
+        problem.fields, np.bincount(matrix.indices, weight, len(problem.fields)), problem.n_fields
+    )
+    fields = np.pad(problem.fields, (0, size - len(problem.fields)))
+    return Usage(
+        fields.astype(np.int32), mass.astype("f4"), (entries / total).astype("f4"), np.float32(total)
+    )
+
+
+def first_penalty(problem: Problem, l2: L2) -> Penalty:
+    variance = np.array(
+        [0.2] + [OPT["first"] * problem.first_factor_scale() ** 2] * problem.model.rank, np.float32
+    )
+    variance = np.tile(variance, (problem.n_fields, 1))
+    flat = (
+        1 / variance if l2 is None else _by_field(l2, problem.field_names)[:, None] * np.ones_like(variance)
+    )
+    return Penalty(flat, 0 * variance, variance, np.float32(1))
+
+
+def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
+    """Small random factors for the features that have rows, as zero factors have no gradient."""
+    spread = 0.45 * jnp.sqrt(first.prior_variance[0, 1:]) * (usage.mass > 0)[:, None]
+    return params._replace(factors=spread * jax.random.normal(key, params.factors.shape, jnp.float32))
+
+
+def derivatives(
+    task: Task, intercept: Float[Array, "..."], score: Float[Array, " rows"], y: Float[Array, " rows"]
+) -> tuple[Float[Array, " rows"], Float[Array, " rows"], Float[Array, " rows"]]:
+    """Each row's deviance, and the first two derivatives of half of it in the score."""
+    ones = jnp.ones_like(score)
+
+    def with_slope(score: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda score: task.deviance(intercept, score, y), (score,), (ones,))
+
+    (deviance, slope), (_, curvature) = jax.jvp(with_slope, (score,), (ones,))
+    return deviance, slope / 2, jnp.clip(curvature / 2, 0, 1)
+
+
+def learn(
+    old: Penalty,
+    params: FMParams,
+    usage: Usage,
+    curvature: Float[Array, ""],
+    deviance: Float[Array, ""] | None,
+) -> Penalty:
+    """One update of the automatic penalty.
+
+    Args:
+        old: the penalty under which `params` were found.
+        params: the weights.
+        usage: how the rows use them.
+        curvature: the mean second derivative of half the deviance in the score.
+        deviance: the mean squared error of a regression; None where the dispersion is 1.
+    """
+
+    def by_field(values: Float[Array, "features k"]) -> Float[Array, "fields k"]:
+        return jax.ops.segment_sum(values, usage.fields, len(old.flat))
+
+    def partners(per_row: Float[Array, "fields k"], linear: float) -> Float[Array, "fields k"]:
+        """From each field's share of a sum over a row, the share of all entries but one of that field."""
+        others = per_row.sum(0) - per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
+        return jnp.maximum(others, 0).at[:, 0].set(linear)
+
+    def pooled(values):
+        if OPT["iso"] and values.shape[1] > 1:
+            return values.at[:, 1:].set(values[:, 1:].mean(1, keepdims=True))
+        return values
+
+    squares, mass = jnp.column_stack([params.linear, params.factors]) ** 2, usage.mass[:, None]
+    signal = partners(by_field(mass * squares) / usage.total_weight, 1.0)
+    information = curvature * mass * signal[usage.fields] + mass * old.per_row[usage.fields]
+    variance = old.dispersion / (old.flat[usage.fields] + information)
+    doubt = by_field(mass * variance) / usage.total_weight
+    partner_doubt = partners(doubt, 0.0)
+    # MacKay's (1992) rule: the squares are shared among the weights that the rows determine.
+    determined = pooled(by_field(variance * information / old.dispersion))
+    prior_variance = (pooled(by_field(squares)) + 1e-6 * old.prior_variance) / (determined + 1e-6)
+    prior_variance = jnp.clip(
+        prior_variance,
+        jnp.maximum(old.prior_variance * OPT["floor"], 1e-5),
+        jnp.minimum(old.prior_variance * OPT["ceil"], 10),
+    )
+    dispersion = old.dispersion
+    if deviance is not None:
+        dispersion = jnp.maximum(deviance + (doubt * (signal + partner_doubt / 2)).sum(), 1e-6)
+    return Penalty(
+        dispersion / prior_variance, OPT["vb"] * curvature * pooled(partner_doubt), prior_variance, dispersion
+    )
+
+
+def _by_field(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
+    if isinstance(l2, Mapping):
+        named = dict(zip(match_names(l2, names, "which l2 names"), l2.values(), strict=True))
+        l2 = [named[name] for name in names if name in named]
+    if np.shape(l2) not in ((), (len(names),)):
+        raise ValueError(f"l2 must be one number, or one for each of the {len(names)} fields {names}.")
+    return np.broadcast_to(np.array(l2, np.float32), len(names))

@@ -1,0 +1,70 @@
+"""What every solver is given, and what it hands to the loop that drives it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from scipy.sparse import csr_array
+
+from jaxfm.models.fm import FM, FMParams
+from jaxfm.tasks import Task
+
+Figures = dict[str, Float[Array, ""]]
+HYPER_SITES = (
+    *("field_mean", "field_precision", "field_scale", "factor_scale"),
+    *("noise_precision", "noise_weights", "noise_shape", "cutpoints"),
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Checked training rows, in standardised units. The task's link and labels are filled in."""
+
+    model: FM
+    task: Task
+    matrix: csr_array
+    y: Float[np.ndarray, " rows"]
+    weight: Float[np.ndarray, " rows"]
+    fields: Int[np.ndarray, " features"]
+    field_names: tuple[str, ...]
+    noise_fields: tuple[int, ...] = ()
+
+    @property
+    def n_fields(self) -> int:
+        return len(self.field_names)
+
+    def first_intercept(self) -> np.ndarray:
+        intercept = self.task.first_intercept(self.y, self.weight)
+        return intercept if self.model.bias or intercept.ndim else np.zeros_like(intercept)
+
+    def first_factor_scale(self) -> float:
+        """The size of factor at which interactions start out with a modest share of the variance."""
+        squares = np.square(self.matrix.data, dtype=np.float32).sum(dtype=np.float64) / len(self.y)
+        pairs = max(squares * (squares - 1) / 2, 1.0)
+        return 0.25 * pairs**-0.15
+
+
+class Draw(NamedTuple):
+    """Parameters, and what else a prediction needs, under the names of the NumPyro model's sites."""
+
+    params: FMParams
+    hyper: dict[str, Float[Array, "..."]]
+
+
+def draw_from_sites(sites: Mapping[str, Any]) -> Draw:
+    """Pick the parameters and hyperparameters out of NumPyro's samples."""
+    if missing := [name for name in FMParams._fields if name not in sites]:
+        raise ValueError(f"The samples lack the sites {missing}, which `jaxfm.bayes.prior` records.")
+    params = FMParams(*(sites[name] for name in FMParams._fields))
+    return Draw(params, {name: sites[name] for name in HYPER_SITES if name in sites})
+
+
+class Run(NamedTuple):
+    """A solver made ready for one problem. `step` is pure, and the state's tables may be padded."""
+
+    init: Callable[[], Any]
+    step: Callable[[PRNGKeyArray, Any, Any], tuple[Any, Figures]]
+    data: Any
+    draw: Callable[[Any], Draw]

@@ -1,0 +1,27 @@
+"""The settings that the two samplers share."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jaxfm.checks import check_positive, check_whole
+
+
+@dataclass(frozen=True)
+class Sampler:
+    warmup: int
+    draws: int
+    chains: int = 1
+    max_bytes: float = 2e9
+    least_warmup: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        check_whole(self, warmup=self.least_warmup, draws=1, chains=1)
+        check_positive(self, "max_bytes")
+
+    def describe(self) -> str:
+        return f"{type(self).__name__}(warmup={self.warmup}, draws={self.draws}, chains={self.chains})"
+
+    def thinning(self, draw_bytes: int) -> int:
+        """Keep one draw in this many. It is odd: an even step throws away the gain of overrelaxation."""
+        room = max(int(self.max_bytes // (draw_bytes * self.chains)), 1)
+        return min(-(-self.draws // room) | 1, self.draws)

@@ -1,0 +1,204 @@
+"""Stochastic gradient descent with optax. `step` is one epoch."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxfm.checks import check_whole
+from jaxfm.data.packed import Packed, in_slots, pack, round_up
+from jaxfm.models.fm import FM, FMParams, join, pool_rows, total
+from jaxfm.solvers import penalty, rowwise
+from jaxfm.solvers.penalty import L2, Penalty, Usage, OPT
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.rowwise import Touched
+from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
+
+
+@dataclass(frozen=True)
+class SGD:
+    """Minimises the objective of `ALS`. A step's loss is a batch's mean of half the deviance, with its penalty.
+
+    Attributes:
+        optimizer: any optax optimiser; by default AdaGrad, updating only the features in each batch.
+        epochs: passes over the rows.
+        batch_size: rows in a step; by default about a 200th of them, from 16 to 4,096.
+        l2: one penalty, a list or dict with one for each field, or None to learn it.
+        patience: with `validation`, stop after this many epochs without a gain, and keep the best.
+            None runs every epoch and keeps the last.
+        rowwise: apply `optimizer` to each batch's features alone. That is much faster on large tables,
+            leaves `sgd` and `adagrad` as they are, makes momentum and Adam lazy, and breaks optimisers
+            that look at a whole array or across steps, such as `lamb`, `adafactor` and `MultiSteps`.
+    """
+
+    optimizer: optax.GradientTransformation | None = None
+    epochs: int = 30
+    batch_size: int | None = None
+    l2: L2 = None
+    patience: int | None = 3
+    rowwise: bool = False
+
+    def __post_init__(self) -> None:
+        optional = {name: 1 for name in ("batch_size", "patience") if getattr(self, name) is not None}
+        check_whole(self, epochs=1, **optional)
+        penalty.check_l2(self)
+        if self.optimizer is not None and not (
+            hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        ):
+            raise TypeError(
+                f"SGD(optimizer=) must be an optax optimiser such as optax.adam(0.01), not {self.optimizer!r}."
+            )
+
+    @property
+    def steps(self) -> int:
+        return self.epochs
+
+    def describe(self) -> str:
+        return f"SGD(epochs={self.epochs}, l2={self.l2})"
+
+    def explain_divergence(self, step: int) -> str:
+        advice = (
+            "scale the columns" if self.optimizer is None else "lower the learning rate of SGD(optimizer=)"
+        )
+        return f"SGD diverged in epoch {step}: {advice}."
+
+    def prepare(self, problem: Problem) -> Run:
+        n_rows = len(problem.y)
+        batch_size = self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096)
+        data = _make_data(problem, min(batch_size, n_rows), self.rowwise or self.optimizer is None)
+        task = problem.task if isinstance(problem.task, Binary) else type(problem.task)()
+        is_logit = isinstance(task, Binary) and task.link == "logit"
+        optimizer = self.optimizer or rowwise.adagrad(
+            OPT.get("lr", 0.1) * (2 if is_logit else 1), OPT.get("acc", 1.0) / min(batch_size, n_rows) ** 2
+        )
+        size, zeros = len(data.usage.mass), partial(np.zeros, dtype="f4")
+
+        def init() -> State:
+            params = FMParams(problem.first_intercept(), zeros(size), zeros((size, problem.model.rank)))
+            first = penalty.first_penalty(problem, self.l2)
+            return jax.device_put(State(params, jax.jit(optimizer.init)(params), first, np.int32(0)))
+
+        return Run(init, partial(step, problem.model, task, optimizer, self.l2 is None), data, _as_draw)
+
+
+class Batch(NamedTuple):
+    packed: Packed
+    y: Float[Array, "*batches slots"]
+    weight: Float[Array, "*batches slots"]
+    touched: Touched | None  # None for dense updates
+
+
+class Data(NamedTuple):
+    batches: Batch
+    n_batches: Int[Array, ""]  # the rest is padding
+    batch_weight: Float[Array, ""]  # of a full batch, on average
+    usage: Usage
+
+
+class State(NamedTuple):
+    params: FMParams  # for an ordinal task, `bias` holds the first cut point and the log of each gap
+    optimizer_state: Any
+    penalty: Penalty
+    epochs: Int[Array, ""]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def step(
+    model: FM,
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    learns_penalty: bool,
+    key: PRNGKeyArray,
+    state: State,
+    data: Data,
+) -> tuple[State, Figures]:
+    """One pass over the batches in a random order. Its `loss` is the mean deviance met on the way."""
+    usage, (start_key, order_key) = data.usage, jax.random.split(key)
+    params = lax.cond(
+        state.epochs == 0,
+        partial(penalty.scatter, start_key, state.penalty, usage),
+        lambda p: p,
+        state.params,
+    )
+    numbers = jnp.arange(len(data.batches.y))
+    order = jnp.argsort(jnp.where(numbers < data.n_batches, jax.random.uniform(order_key, numbers.shape), 2))
+    has_rows = rowwise.by_feature(optimizer, params)
+    is_free = FMParams(model.bias or isinstance(task, Ordinal), model.linear, True)  # type: ignore[arg-type]
+
+    def objective(params: FMParams, batch: Batch, l2: Float[Array, "touched k"]) -> tuple[Array, Array]:
+        params = jax.tree.map(lambda free, part: part if free else lax.stop_gradient(part), is_free, params)
+        score = total(join(pool_rows(params, batch.packed.rows), batch.packed.head))
+        deviance = batch.weight @ task.deviance(params.bias, score, batch.y)
+        curvature = batch.weight @ penalty.derivatives(task, params.bias, score, batch.y)[2]
+        size = (l2[:, 0] * params.linear**2).sum() + (l2[:, 1:] * params.factors**2).sum()
+        return (deviance + size) / (2 * data.batch_weight), jnp.stack([deviance, curvature])
+
+    def descend(number: Int[Array, ""], carry: tuple[tuple[FMParams, Any], Array]) -> tuple:
+        whole, sums = carry
+        batch = jax.tree.map(lambda part: part[order[number]], data.batches)
+        if batch.touched is None:
+            (params, optimizer_state), l2 = whole, state.penalty.of(usage.fields, usage.mass) / data.n_batches
+        else:
+            features, share = batch.touched
+            params, optimizer_state = rowwise.gather(has_rows, whole, features)
+            l2 = state.penalty.of(usage.fields[features], usage.mass[features]) * share[:, None]
+        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch, l2)
+        extras = {
+            "value": value,
+            "grad": gradient,
+            "value_fn": lambda params: objective(params, batch, l2)[0],
+        }
+        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            gradient, optimizer_state, params, **extras
+        )
+        moved = jax.tree.map(
+            lambda free, new, old: new if free else old, is_free, optax.apply_updates(params, updates), params
+        )
+        part = moved, optimizer_state
+        return part if batch.touched is None else rowwise.put_back(
+            has_rows, whole, features, part
+        ), sums + figures
+
+    start = (params, state.optimizer_state), jnp.zeros(2, "f4")
+    (params, optimizer_state), sums = lax.fori_loop(0, data.n_batches, descend, start)
+    (loss, curvature), prior = sums / usage.total_weight, state.penalty
+    if learns_penalty:
+        learned = penalty.learn(
+            prior, params, usage, curvature, loss if isinstance(task, Regression) else None
+        )
+        prior = jax.tree.map(partial(jnp.where, state.epochs < OPT.get("delay", 2)), prior, learned)
+    # The last step may have overflowed after its loss was taken.
+    loss = jnp.where(jnp.isfinite(optax.tree.norm(params)), loss, jnp.nan)
+    return State(params, optimizer_state, prior, state.epochs + 1), {"loss": loss}
+
+
+def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> Data:
+    # Rows are dealt into batches once, since files often come sorted. Each epoch then shuffles the batches.
+    order = np.random.default_rng(0).permutation(len(problem.y))
+    packed, place = pack(problem.matrix[order], batch_size)
+    y, weight = (
+        in_slots(part[order], packed, place).reshape(packed.rows.index.shape[:2])
+        for part in (problem.y, problem.weight)
+    )
+    usage, touched, n_batches = penalty.usage(problem), None, place[-1] // y.shape[1] + 1
+    if is_rowwise:
+        row_weight = (
+            weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
+        )
+        rows, touched = rowwise.find_touched(packed.rows, row_weight, np.asarray(usage.mass))
+        packed = packed._replace(rows=rows)
+    batch_weight = np.float32(batch_size * problem.weight.mean())
+    return jax.device_put(Data(Batch(packed, y, weight, touched), np.int32(n_batches), batch_weight, usage))
+
+
+def _as_draw(state: State) -> Draw:
+    params = state.params
+    if params.bias.ndim == 0:
+        return Draw(params, {})
+    return Draw(params._replace(bias=jnp.zeros((), "f4")), {"cutpoints": ordinal.cutpoints(params.bias)})

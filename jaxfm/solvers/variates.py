@@ -1,0 +1,48 @@
+"""Random variates as fixed transforms of standard normal noise.
+
+A sweep draws all its noise in one call. Each further call to `jax.random` would add a third of a second of
+compiling, and `jax.random.gamma` a whole second.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray
+
+_TRIALS = 12  # each fails less than one time in twenty, so all fail less than once in 10¹⁵
+GAMMA_NOISE = (3, _TRIALS)
+
+
+def normals(key: PRNGKeyArray, **shapes: tuple[int, ...]) -> dict[str, Float[Array, "..."]]:
+    """Independent standard normal arrays of the named shapes."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    parts = jnp.split(jax.random.normal(key, (int(ends[-1]),), jnp.float32), ends[:-1])
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def exponential(noise: Float[Array, "2 *shape"]) -> Float[Array, "*shape"]:
+    """An Exponential(1) variate, which is −log of a uniform one."""
+    return 0.5 * (noise[0] ** 2 + noise[1] ** 2)
+
+
+def gamma(shape: Float[Array, " n"], noise: Float[Array, "3 trials n"]) -> Float[Array, " n"]:
+    """Gamma(shape, 1) variates for shapes of at least 1, by Marsaglia and Tsang's (2000) rejection method."""
+    d = shape - 1 / 3
+    t = noise[0] / jnp.sqrt(9 * d)
+    # Their test, rearranged; for small t its terms cancel in float32, so its series takes over.
+    direct = jnp.log1p(t) - t + t**2 / 2 - t**3 / 3
+    series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t / 8))))
+    accepted = (t > -1) & (-exponential(noise[1:]) < 3 * d * jnp.where(abs(t) < 0.1, series, direct))
+    chosen = jnp.zeros_like(d)
+    for trial in range(_TRIALS):
+        chosen = jnp.where(accepted[trial], t[trial], chosen)
+    return d * (1 + chosen) ** 3
+
+
+def gammas(shapes: list[Float[Array, "..."]], noise: Float[Array, "3 trials n"]) -> list[Float[Array, "..."]]:
+    """`gamma` for several arrays of shapes, in one compiled kernel."""
+    flat, unflatten = ravel_pytree(shapes)
+    return unflatten(gamma(flat, noise))

@@ -1,0 +1,120 @@
+"""A target with ordered labels: the ordered probit."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from statistics import NormalDist
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Array, Float
+
+from jaxfm.data.table import listing
+from jaxfm.tasks import normal
+from jaxfm.tasks.belief import Belief
+from jaxfm.tasks.target import Target, column_tuple, distinct, is_numeric, label_codes, refuse_one_label
+
+MOST_LABELS = 128
+
+
+@dataclass(frozen=True)
+class Ordinal:
+    """The label counts the cut points below a latent z ~ N(score, 1). The cut points replace the bias.
+
+    Attributes:
+        noise_by: id columns whose ids each get a factor of their own on the latent's precision.
+        labels: the labels from lowest to highest; numbers need none. A prediction is the expected
+            label, or for text its expected position here, counted from 0.
+    """
+
+    noise_by: Hashable | Iterable[Hashable] = ()
+    labels: Sequence[Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "noise_by", column_tuple(self.noise_by))
+        if self.labels is not None:
+            labels = tuple(label.item() if hasattr(label, "item") else label for label in self.labels)
+            if len(set(labels)) < max(len(labels), 2):
+                raise ValueError(
+                    f"Ordinal(labels=) needs two or more labels without repeats, not {labels!r}."
+                )
+            if all(isinstance(label, Real) for label in labels) and list(labels) != sorted(labels):
+                raise ValueError(f"Ordinal(labels=) must rise when they are numbers, unlike {labels!r}.")
+            object.__setattr__(self, "labels", labels)
+
+    def learn_target(self, y: pa.Array, weight: Float[np.ndarray, " rows"], centre: bool) -> Target:
+        if self.labels is not None:
+            return self.fixed_target()
+        labels = tuple(distinct(y))
+        refuse_one_label(labels)
+        if not is_numeric(y):
+            raise ValueError(
+                f"The order of the labels {listing(labels, 8)} is not known: pass Ordinal(labels=[...]), lowest first."
+            )
+        return Ordinal(labels=labels).fixed_target()
+
+    def fixed_target(self) -> Target:
+        if self.labels is None:
+            raise ValueError("The labels are not known here: pass Ordinal(labels=[...]), lowest first.")
+        if len(self.labels) > MOST_LABELS:
+            raise ValueError(
+                f"Ordinal takes {MOST_LABELS} labels at most, not {len(self.labels):,}: use Regression."
+            )
+        is_text = any(isinstance(label, str) for label in self.labels)
+        values = np.arange(len(self.labels), dtype=float) if is_text else np.array(self.labels, float)
+        return Target(float(values[0]), 1.0, tuple(self.labels), tuple((values - values[0]).tolist()))
+
+    def encode(self, y: pa.Array, target: Target) -> Float[np.ndarray, " rows"]:
+        assert target.labels is not None
+        return label_codes(y, target.labels).astype(np.float64)
+
+    def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
+        return belief.levels[0] + (jnp.diff(belief.levels)[:, None, None] * _above(belief)).sum(0)
+
+    def log_likelihood(self, belief: Belief, y: Float[Array, " rows"]) -> Float[Array, "draws rows"]:
+        assert belief.cutpoints is not None
+        return normal.log_mass(*((end - belief.score) / belief.spread for end in bounds(belief.cutpoints, y)))
+
+    def probabilities(self, belief: Belief) -> Float[Array, "labels rows"]:
+        codes = jnp.arange(len(belief.levels))[:, None]
+        return jnp.stack([jnp.exp(self.log_likelihood(belief, code)).mean(0) for code in codes])
+
+    def quantiles(self, belief: Belief, shares: Float[Array, " shares"]) -> Float[Array, "shares rows"]:
+        """Quantiles of a new observation. They are labels, so an interval covers more than its level."""
+        return belief.levels[(1 - _above(belief).mean(1) < shares[:, None, None]).sum(1)]
+
+    def first_intercept(
+        self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
+    ) -> np.ndarray:
+        """The first cut point and the logarithm of each gap, as the labels' shares suggest."""
+        assert self.labels is not None
+        counts = np.bincount(y.astype(int), weight / weight.mean(), len(self.labels)) + 0.5
+        cuts = [NormalDist().inv_cdf(share) for share in counts.cumsum()[:-1] / counts.sum()]
+        return np.array([cuts[0], *np.log(np.diff(cuts))], np.float32)
+
+    def deviance(
+        self, intercept: Float[Array, " cuts"], score: Float[Array, " rows"], y: Float[Array, " rows"]
+    ) -> Float[Array, " rows"]:
+        """The loss that point solvers minimise."""
+        return -2 * normal.log_mass(*(end - score for end in bounds(cutpoints(intercept), y)))
+
+
+def cutpoints(intercept: Float[Array, " cuts"]) -> Float[Array, " cuts"]:
+    """Rising cut points from the first one and the logarithm of each gap."""
+    return jnp.cumsum(jnp.concatenate([intercept[:1], jnp.exp(intercept[1:])]))
+
+
+def bounds(
+    cuts: Float[Array, "*draws cuts"], y: Float[Array, " rows"]
+) -> tuple[Float[Array, "*draws rows"], Float[Array, "*draws rows"]]:
+    """The cut points below and above each label."""
+    far = jnp.full((*cuts.shape[:-1], 1), normal.FAR, cuts.dtype)
+    ends, codes = jnp.concatenate([-far, cuts, far], axis=-1), y.astype(jnp.int32)
+    return ends[..., codes], ends[..., codes + 1]
+
+
+def _above(belief: Belief) -> Float[Array, "cuts draws rows"]:
+    assert belief.cutpoints is not None
+    return normal.cdf((belief.score - belief.cutpoints.T[..., None]) / belief.spread)

@@ -1,0 +1,95 @@
+"""A target column, and how it maps to the standardised units that solvers work in."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float, Int
+
+from jaxfm.data.arrow import cell_text, gaps, to_numpy
+from jaxfm.data.table import as_vector, listing
+
+
+@dataclass(frozen=True)
+class Target:
+    """A prediction is `shift + scale × (the task's mean)`, in float64.
+
+    Attributes:
+        labels: a classification's labels, in order.
+        levels: in standardised units, what a regression is clipped to, or each ordinal label's value.
+    """
+
+    shift: float = 0.0
+    scale: float = 1.0
+    labels: tuple[Any, ...] | None = None
+    levels: tuple[float, ...] = ()
+
+    def restore(self, standardised: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+        return self.shift + self.scale * standardised.astype(np.float64)
+
+
+def read_target(y: Any, n_rows: int) -> pa.Array:
+    """`y` as an Arrow array with one usable value for each row."""
+    vector = as_vector(y)
+    if len(vector) != n_rows:
+        raise ValueError(f"X has {n_rows:,} rows but y has {len(vector):,} values.")
+    if vector.null_count:
+        raise ValueError(
+            f"The target is missing in {vector.null_count:,} of {n_rows:,} rows, first in row "
+            f"{gaps(vector).argmax()} (counting from 0). Drop those rows or fill them in."
+        )
+    if pa.types.is_floating(vector.type) and (infinite := np.isinf(to_numpy(vector))).any():
+        raise ValueError(f"The target is infinite in row {infinite.argmax()} (counting from 0).")
+    return vector
+
+
+def is_numeric(y: pa.Array) -> bool:
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+    return any(is_kind(y.type) for is_kind in kinds)
+
+
+def numbers(y: pa.Array) -> Float[np.ndarray, " rows"]:
+    if len(y) and not is_numeric(y):
+        raise ValueError(
+            f"The target holds {y.type} values ({listing(distinct(y), most=5)}), but a regression needs "
+            "numbers and a binary task exactly two labels. For ordered labels pass task=Ordinal(labels=[...])."
+        )
+    return to_numpy(y.cast(pa.float64(), safe=False))
+
+
+def distinct(y: pa.Array) -> list[Any]:
+    return sorted(pc.unique(y).to_pylist())
+
+
+def label_codes(y: pa.Array, labels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+    """Each row's position in `labels`. As with ids, 1, 1.0 and "1" are one label."""
+    known = {cell_text(label): code for code, label in enumerate(labels)}
+    known_values = {label: code for code, label in enumerate(labels)}
+    encoded = y.dictionary_encode()
+    found = encoded.dictionary.to_pylist()
+    codes = np.array([known_values.get(label, known.get(cell_text(label), -1)) for label in found], np.int32)
+    codes = codes[to_numpy(encoded.indices)]
+    if (codes < 0).any():
+        row = int(codes.argmin())
+        raise ValueError(
+            f"The target is {y[row].as_py()!r} in row {row}, but the labels are {listing(labels)}."
+        )
+    return codes
+
+
+def refuse_one_label(labels: tuple[Any, ...], advice: str = "") -> None:
+    if len(labels) < 2:
+        raise ValueError(
+            f"The target has only one label, {labels[0]!r}, from row 0 on, so there is nothing to tell apart. "
+            f"{advice}".strip()
+        )
+
+
+def column_tuple(columns: Hashable | Iterable[Hashable] | None) -> tuple[Hashable, ...]:
+    """One column name or several, as a tuple without repeats."""
+    if isinstance(columns, Iterable) and not isinstance(columns, str):
+        return tuple(dict.fromkeys(columns))
+    return () if columns is None else (columns,)

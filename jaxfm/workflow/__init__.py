@@ -1,0 +1,1 @@
+"""Fitting, and the functions of a fitted model."""

@@ -1,0 +1,175 @@
+"""Every draw's score of every row, a chunk at a time. All kinds of prediction are summaries of this."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+from scipy.sparse import csr_array
+
+from jaxfm.backend import costs
+from jaxfm.data.packed import Packed, in_slots, pack, round_up
+from jaxfm.data.rows import Rows
+from jaxfm.models.fm import FMParams, Pool, join, pool, total
+from jaxfm.solvers.sweep import matmul, take
+from jaxfm.tasks import Binary, Task
+from jaxfm.tasks.belief import Belief
+from jaxfm.workflow.fitted import Fitted, Newcomer
+
+# From the task, a chunk's belief, its encoded target and any settings, arrays whose last axis is the rows.
+Summary = Callable[[Any, Belief, Float[Array, " rows"], Any], Any]
+_FEW_ROWS = 16
+
+
+class Batch(NamedTuple):
+    """Some rows of an input, packed. Unseen features have numbers from `n_features`, one for each field."""
+
+    rows: Int[np.ndarray, " rows"] | slice
+    packed: Packed
+    place: Int[np.ndarray, " rows"]
+    y: Float[np.ndarray, "chunks slots"]
+    has_unseen: bool
+
+
+def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | None = None) -> list[Batch]:
+    """Pack a design matrix. Rows with unseen features cost more, so where they are few they go apart."""
+    unseen = np.flatnonzero(matrix.indices >= fitted.encoder.n_features)
+    groups: list[tuple[Any, bool]] = [(slice(None), len(unseen) > 0)]
+    if 0 < len(unseen) < matrix.shape[0] / 2 and matrix.shape[0] * fitted.n_draws > 2**21:
+        is_new = np.zeros(matrix.shape[0], bool)
+        is_new[np.searchsorted(matrix.indptr, unseen, side="right") - 1] = True
+        groups = [(np.flatnonzero(~is_new), False), (np.flatnonzero(is_new), True)]
+    made = []
+    for rows, has_unseen in groups:
+        part = matrix if isinstance(rows, slice) else matrix[rows]
+        packed, place = pack(part, _chunk_rows(fitted, part), steps=1 if part.shape[0] < 1024 else 4)
+        slots = in_slots(np.zeros(len(place)) if y is None else y[rows], packed, place)
+        made.append(Batch(rows, packed, place, slots.reshape(len(packed.rows.index), -1), has_unseen))
+    return made
+
+
+def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: Any = None) -> Any:
+    """Apply `summary` to the belief about each chunk, and gather the results in the order of the rows."""
+    # Only the link sets the compiled code apart.
+    task = fitted.task if isinstance(fitted.task, Binary) else type(fitted.task)()
+    hyper = {name: part for name, part in fitted.hyper.items() if name.startswith(("noise", "cut"))}
+    given = fitted.params, hyper, np.array(fitted.units.levels, np.float32)
+    n_rows, results = sum(len(batch.place) for batch in groups), None
+    for batch in groups:
+        newcomer, slots = fitted.newcomer if batch.has_unseen else None, batch.y.shape[1]
+        rows = np.arange(n_rows)[batch.rows]
+        ends = np.searchsorted(batch.place, slots * np.arange(len(batch.y) + 1))
+        for number in range(batch.place.max(initial=0) // slots + 1):
+            chunk, y = jax.tree.map(lambda part, at=number: part[at], (batch.packed, batch.y))
+            parts, structure = jax.tree.flatten(
+                _summarise(summary, task, *given, newcomer, chunk, y, settings)
+            )
+            results = results or [np.empty((*part.shape[:-1], n_rows), part.dtype) for part in parts]
+            inside = slice(ends[number], ends[number + 1])
+            for result, part in zip(results, parts, strict=True):
+                result[..., rows[inside]] = np.asarray(part)[..., batch.place[inside] - number * slots]
+    return jax.tree.unflatten(structure, results or [])
+
+
+def one_draw(fitted: Fitted, params: FMParams, hyper: dict[str, Array]) -> Fitted:
+    """`fitted` with these parameters as its only draw."""
+    params, hyper = jax.tree.map(lambda part: np.asarray(part)[None], (params, hyper))
+    return replace(fitted, params=jax.device_put(params), hyper=hyper)
+
+
+def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:
+    """One of a few sizes, so that any run of calls compiles a handful of times."""
+    width = round_up(matrix.nnz // max(matrix.shape[0], 1), steps=1)
+    per_row = max(width * (fitted.model.rank + 1), fitted.n_draws * len(fitted.units.levels) / 16)
+    per_row = max(per_row, fitted.encoder.n_fields * (fitted.model.rank + 1) / 4, fitted.n_draws / 16)
+    most = max(round_up(int(costs().chunk_bytes / (4 * per_row)), steps=1), _FEW_ROWS)
+    size = _FEW_ROWS
+    while 2 * size < matrix.shape[0]:
+        size *= 16
+    return min(size, most)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _summarise(
+    summary: Summary,
+    task: Task,
+    params: FMParams,
+    hyper: dict[str, Array],
+    levels: Float[Array, " levels"],
+    newcomer: Newcomer | None,
+    chunk: Packed,
+    y: Float[Array, " slots"],
+    settings: Any,
+) -> Any:
+    n_draws, n_features = params.linear.shape
+    is_unseen = chunk.rows.index >= n_features
+    known = Rows(jnp.where(is_unseen, 0, chunk.rows.index), jnp.where(is_unseen, 0, chunk.rows.value))
+    if newcomer is not None:
+        powers = _unseen_powers(chunk, n_features, newcomer.mean.shape[1])
+
+    def believe(draw: Int[Array, ""]) -> tuple[Array, Array, Array]:
+        def look_up(table: Array) -> Array:
+            # One flat gather: slicing out the draw first would copy its whole table.
+            return take(lax.collapse(table, 0, 2), draw * n_features + known.index)
+
+        pooled = join(pool(look_up(params.linear), look_up(params.factors), known.value), chunk.head)
+        doubt = log_noise = jnp.zeros(1, "f4")
+        if "noise_weights" in hyper:
+            logs = -jnp.log(look_up(hyper["noise_weights"])) * known.value
+            log_noise = join(logs.sum(-1), chunk.head)
+        if newcomer is not None:
+            new = jax.tree.map(lambda part: part[draw], newcomer)
+            pooled = jax.tree.map(jnp.add, pooled, _average_pool(new, powers))
+            if new.covariance is not None:
+                doubt = _doubt(new, powers, pooled)
+            if new.noise_factor is not None:
+                log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
+        return params.bias[draw] + total(pooled), doubt, jnp.exp(log_noise)
+
+    if len(y) * known.index.shape[1] * n_draws * params.factors.shape[2] <= costs().chunk_bytes // 4:
+        score, doubt, noise = jax.vmap(believe)(jnp.arange(n_draws))
+    else:
+        score, doubt, noise = lax.map(believe, jnp.arange(n_draws))
+    if "noise_precision" in hyper:
+        noise /= hyper["noise_precision"][:, None]
+    return summary(task, Belief(score, doubt, noise, hyper.get("cutpoints"), levels), y, settings)
+
+
+def _unseen_powers(chunk: Packed, n_features: int, n_fields: int) -> list[Float[Array, "slots fields"]]:
+    """Σ x, Σ x², Σ x³ and Σ x⁴ over each row's unseen features of each field."""
+    index, value = chunk.rows
+    row = jnp.arange(len(index)) if chunk.head is None else jnp.asarray(chunk.head)
+    field = jnp.where(index >= n_features, index - n_features, n_fields)
+    powers = jnp.stack([value**power for power in range(1, 5)], axis=-1)
+    sums = jnp.zeros((len(index), n_fields, 4), "f4").at[row[:, None], field].add(powers, mode="drop")
+    return list(jnp.unstack(sums, axis=-1))
+
+
+def _average_pool(new: Newcomer, powers: list[Float[Array, "slots fields"]]) -> Pool:
+    """The pool of the unseen features, each at its field's mean."""
+    linear, factors = new.mean[:, 0], new.mean[:, 1:]
+    own = (powers[0] * linear - 0.5 * powers[1] * (factors**2).sum(-1)).sum(-1)
+    return Pool(own, matmul(powers[0], factors))
+
+
+def _doubt(new: Newcomer, powers: list[Float[Array, "slots fields"]], pooled: Pool) -> Float[Array, " slots"]:
+    """The variance of the score when each unseen feature is an independent draw from its field's prior.
+
+    That is Σ_j x_j² h_jᵀ Σ_j h_j + Σ_{i<j} x_i² x_j² tr(Σ_i Σ_j), where h_j = (1, pool − x_j μ_j) and the
+    trace is over the factors.
+    """
+    assert new.covariance is not None
+    _, second, third, fourth = powers
+    h = jnp.column_stack([jnp.ones_like(pooled.own), pooled.factors])
+    mean, factors = new.mean.at[:, 0].set(0), lax.collapse(new.covariance[:, 1:, 1:], 1, 3)
+    pulled = (new.covariance * mean[:, None]).sum(-1)
+    squares = (jnp.einsum("sk,gkl->sgl", h, new.covariance, precision="highest") * h[:, None]).sum(-1)
+    singles = second * squares - 2 * third * matmul(h, pulled.T) + fourth * (pulled * mean).sum(-1)
+    traces = matmul(factors, factors.T)
+    pairs = 0.5 * (matmul(second, traces) * second - fourth * jnp.diagonal(traces))
+    return jnp.maximum((singles + pairs).sum(-1), 0)

@@ -1,0 +1,68 @@
+"""Users' rows, targets, weights and keys, checked on the host before anything is compiled."""
+
+from collections.abc import Hashable
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float, PRNGKeyArray
+from scipy.sparse import csr_array
+
+from jaxfm.data.arrow import to_numpy
+from jaxfm.data.encoder import design
+from jaxfm.data.table import as_vector, is_table, n_rows, split_target
+from jaxfm.io import Labelled
+from jaxfm.tasks.target import is_numeric, read_target
+from jaxfm.workflow.fitted import Fitted
+
+
+def separate(X: Any, y: Any) -> tuple[Any, pa.Array, Hashable | None]:
+    """The rows, the target, and the target's name if `y` named a column."""
+    name = None
+    if isinstance(X, Labelled):
+        X, y = X.X, X.y if y is None else y
+    if y is None:
+        raise ValueError("There is no target: pass y, as values or as the name of a column.")
+    if isinstance(y, str) or (isinstance(y, Integral) and is_table(X)):
+        name = y if isinstance(y, str) else int(y)
+        X, y = split_target(X, name)
+    return X, read_target(y, n_rows(X)), name
+
+
+def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
+    """The design matrix and encoded target of rows to be judged."""
+    X, target, _ = separate(X, fitted.target if y is None and is_table(X) else y)
+    if not len(target):
+        raise ValueError("There are no rows to evaluate.")
+    return design(fitted.encoder, X), fitted.task.encode(target, fitted.units)
+
+
+def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
+    vector = as_vector(weights)
+    if len(vector) != count or not is_numeric(vector):
+        raise ValueError(
+            f"weights must be {count:,} numbers, one for each row, not {len(vector):,} of {vector.type}."
+        )
+    values = to_numpy(vector.cast(pa.float64(), safe=False), np.nan)
+    if (wrong := ~((values >= 0) & (values < 1e20))).any():
+        raise ValueError(f"weights must be from 0 to 1e20, but row {wrong.argmax()} has {values[wrong][0]}.")
+    if not values.any():
+        raise ValueError("All weights are 0, so there is nothing to fit.")
+    return values
+
+
+def read_key(key: Any) -> PRNGKeyArray:
+    """A typed key from a seed, a typed key or a raw one."""
+    if isinstance(key, Integral) and 0 <= int(key) < 2**64:
+        return jax.random.wrap_key_data(np.array(divmod(int(key), 2**32), np.uint32), impl="threefry2x32")
+    if (
+        isinstance(key, jax.Array)
+        and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and key.shape == ()
+    ):
+        return key
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key, impl="threefry2x32")
+    raise ValueError(f"key must be one JAX key or a whole number from 0, not {key!r}.")

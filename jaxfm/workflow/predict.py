@@ -1,0 +1,178 @@
+"""Predictions, intervals and figures of merit."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxfm.data.encoder import design
+from jaxfm.tasks import Binary, Ordinal, Regression, Task, metrics
+from jaxfm.tasks.belief import Belief, mixture_quantiles
+from jaxfm.workflow.beliefs import Summary, batches, summarise
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.inputs import labelled_rows
+
+
+def predict(fitted: Fitted, X: Any) -> Float[np.ndarray, " rows"]:
+    """E[y] for each row, averaged over the draws: a mean, or the probability of the positive label."""
+    return _restore(fitted, _summary(fitted, X, _mean))
+
+
+def predict_draws(fitted: Fitted, X: Any) -> Float[np.ndarray, "draws rows"]:
+    """E[y] under each draw. These leave out the noise and the doubt of unseen ids, unlike `interval`."""
+    return _restore(fitted, _summary(fitted, X, _draws))
+
+
+def probabilities(fitted: Fitted, X: Any) -> Float[np.ndarray, "rows labels"]:
+    """The probability of each of `fitted.labels`, for a binary or ordinal task."""
+    if isinstance(check_fitted(fitted).task, Regression):
+        raise ValueError("A regression has no labels: use interval, or fit with task=Binary() or Ordinal().")
+    unscaled = _summary(fitted, X, _probabilities).T.astype(np.float64)
+    return unscaled / unscaled.sum(axis=1, keepdims=True)
+
+
+def interval(
+    fitted: Fitted, X: Any, level: float = 0.9, of: Literal["observation", "mean"] | None = None
+) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+    """The central posterior interval `(low, high)` for each row. Unseen ids widen it.
+
+    Args:
+        fitted: a posterior, from `Gibbs` or `NUTS`.
+        X: the rows.
+        level: the probability inside the interval.
+        of: "observation", for a new y with its noise, or "mean", for E[y]. A binary task has only the latter.
+    """
+    check_posterior(fitted, "interval")
+    if of not in (None, "observation", "mean"):
+        raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
+    if isinstance(fitted.task, Binary) and of == "observation":
+        raise ValueError("A binary observation is one label or the other: use of='mean' for its probability.")
+    is_mean = of == "mean" or isinstance(fitted.task, Binary)
+    if not (is_mean or _knows_noise(fitted)):
+        raise ValueError("The draws have no 'noise_precision': pass it to from_params, or use of='mean'.")
+    ends = _summary(fitted, X, _mean_quantiles if is_mean else _quantiles, tail_shares(level))
+    low, high = _restore(fitted, ends)
+    return low, high
+
+
+def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
+    """Figures of merit on labelled rows. `y` may name a column, and by default is the fit's target column.
+
+    Returns:
+        `rmse` and `mae`, except for a binary task, which has `auc`; `accuracy` and `log_loss` where there
+        are labels; and for a posterior `log_density`, the mean log predictive density, and `coverage`, the
+        share of rows inside their 90% interval, unless the task is binary.
+    """
+    matrix, encoded = labelled_rows(check_fitted(fitted), X, y)
+    task, units = fitted.task, fitted.units
+    has_interval = fitted.is_posterior and not isinstance(task, Binary) and _knows_noise(fitted)
+    found = summarise(
+        fitted, batches(fitted, matrix, encoded), _figures, tail_shares(0.9) if has_interval else None
+    )
+    mean, log_density = _restore(fitted, found["mean"]), float(found["log_density"].mean(dtype=np.float64))
+    standardised = np.array(units.levels)[encoded.astype(int)] if isinstance(task, Ordinal) else encoded
+    if isinstance(task, Binary):
+        figures = {"auc": metrics.auc(encoded == 1, mean)}
+    else:
+        figures = metrics.errors(units.restore(standardised), mean)
+    if not isinstance(task, Regression):
+        figures |= {"accuracy": float(np.mean(found["likeliest"] == encoded)), "log_loss": -log_density}
+    if fitted.is_posterior and _knows_noise(fitted):
+        figures["log_density"] = log_density - float(np.log(units.scale))
+    if has_interval:
+        value = standardised.astype(np.float32)
+        figures["coverage"] = float(np.mean((found["ends"][0] <= value) & (value <= found["ends"][1])))
+    return figures
+
+
+def check_fitted(fitted: Fitted) -> Fitted:
+    if not isinstance(fitted, Fitted):
+        raise TypeError(f"Expected the result of fit, load or from_params, not {type(fitted).__name__}.")
+    return fitted
+
+
+def check_posterior(fitted: Fitted, function: str) -> None:
+    if not check_fitted(fitted).is_posterior:
+        raise ValueError(
+            f"{function} needs a posterior, not a point estimate: fit with solver=Gibbs() or NUTS()."
+        )
+    if fitted.n_draws < 2:
+        raise ValueError(f"{function} needs more than one draw: raise the solver's draws or max_bytes.")
+
+
+def tail_shares(level: float) -> Float[np.ndarray, " 2"]:
+    """The quantiles that end a central interval."""
+    if not 0 < level <= 0.99999:
+        raise ValueError(
+            f"level must be a probability above 0 and at most 0.99999, such as 0.9, not {level!r}."
+        )
+    return np.array([0.5 - level / 2, 0.5 + level / 2], np.float32)
+
+
+def scores(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:
+    return belief.score
+
+
+def fit_of_rows(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
+    """What a validation loss is made from: the mean of a regression, or else the label's log likelihood."""
+    return _mean(task, belief, y, None) if isinstance(task, Regression) else _log_density(task, belief, y)
+
+
+def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> np.ndarray:
+    return summarise(fitted, batches(fitted, design(check_fitted(fitted).encoder, X)), summary, settings)
+
+
+def _restore(fitted: Fitted, standardised: np.ndarray) -> np.ndarray:
+    if not np.isfinite(standardised).all():
+        row = np.argwhere(~np.isfinite(standardised))[0, -1]
+        raise FloatingPointError(f"The score of row {row} overflows: its values are too large for float32.")
+    return fitted.units.restore(standardised)
+
+
+def _knows_noise(fitted: Fitted) -> bool:
+    return "noise_precision" in fitted.hyper or not isinstance(fitted.task, Regression)
+
+
+def _draws(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:
+    return task.mean(belief)
+
+
+def _mean(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
+    return task.mean(belief).mean(0)
+
+
+def _probabilities(
+    task: Binary | Ordinal, belief: Belief, y: Array, settings: None
+) -> Float[Array, "labels rows"]:
+    return task.probabilities(belief)
+
+
+def _quantiles(task: Regression | Ordinal, belief: Belief, y: Array, shares: Array) -> Float[Array, "2 rows"]:
+    return task.quantiles(belief, shares)
+
+
+def _mean_quantiles(task: Task, belief: Belief, y: Array, shares: Array) -> Float[Array, "2 rows"]:
+    """E[y] rises with the score, so its quantiles are the link of the score's."""
+    cuts, score = belief.cutpoints, belief.score
+    if cuts is not None:
+        # Scores and cut points can drift together, and only their difference means anything.
+        centre = cuts.mean(1, keepdims=True)
+        score, cuts = score - centre, (cuts - centre).mean(0, keepdims=True)
+    ends = mixture_quantiles(score, jnp.sqrt(belief.doubt), shares)
+    typical = Belief(ends[0][None], jnp.zeros(()), belief.noise.mean(0, keepdims=True), cuts, belief.levels)
+    return jnp.concatenate([task.mean(typical._replace(score=end[None])) for end in ends])
+
+
+def _log_density(task: Task, belief: Belief, y: Array) -> Float[Array, " rows"]:
+    return jax.nn.logsumexp(task.log_likelihood(belief, y), axis=0) - np.log(len(belief.score)).item()
+
+
+def _figures(task: Any, belief: Belief, y: Array, shares: Array | None) -> dict[str, Array]:
+    found = {"mean": _mean(task, belief, y, None), "log_density": _log_density(task, belief, y)}
+    if not isinstance(task, Regression):
+        found["likeliest"] = task.probabilities(belief).argmax(0)
+    if shares is not None:
+        found["ends"] = task.quantiles(belief, shares)
+    return found

@@ -1,0 +1,146 @@
+"""A fitted model as one safetensors file with JSON metadata. docs/file-format.md describes it."""
+
+import json
+import os
+import secrets
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxfm.data.arrow import cell_text
+from jaxfm.data.encoder import from_state, to_state
+from jaxfm.models.fm import FM, FMParams, Prior
+from jaxfm.solvers import ALS, NUTS, SGD, Gibbs
+from jaxfm.tasks import Binary, Ordinal, Regression
+from jaxfm.tasks.target import Target
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.predict import check_fitted
+
+FORMAT = 1
+_KINDS = {kind.__name__: kind for kind in (Regression, Binary, Ordinal, Gibbs, NUTS, ALS, SGD)}
+
+
+def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+    """Write everything that prediction needs. A file already at `path` is replaced only by a whole one."""
+    encoder_meta, encoder_arrays = to_state(check_fitted(fitted).encoder)
+    groups = {"encoder": encoder_arrays, "params": fitted.params._asdict(), "hyper": fitted.hyper}
+    groups |= {"trace": fitted.trace, "probes": {} if fitted.probes is None else {"score": fitted.probes}}
+    # safetensors scrambles arrays that are not C-ordered.
+    arrays = {
+        f"{group}/{name}": np.asarray(array, order="C")
+        for group in groups
+        for name, array in groups[group].items()
+    }
+    meta = {
+        "format": FORMAT,
+        "model": asdict(fitted.model),
+        "task": _settings(fitted.task),
+        "solver": fitted.solver and _settings(fitted.solver),
+        "units": asdict(fitted.units),
+        "encoder": encoder_meta,
+        **{name: getattr(fitted, name) for name in ("is_posterior", "target", "n_rows", "one_hot")},
+    }
+    metadata = {"jaxfm": json.dumps(meta, default=_plain)}
+    final = Path(os.path.realpath(path))
+    if final.exists() and not final.is_file():
+        raise OSError(f"Cannot save to {path}: it is not a regular file.")
+    draft = final.with_name(f".jaxfm-{secrets.token_hex(8)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        mode = (final if final.exists() else draft).stat().st_mode
+        safetensors.numpy.save_file(arrays, draft, metadata)
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.chmod(mode)
+        draft.replace(final)
+    except OSError as error:
+        raise type(error)(f"Cannot save to {path}: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot save to {path}: {error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def load(path: str | os.PathLike[str]) -> Fitted:
+    """Read what `save` wrote. It runs no code from the file."""
+    with open(path, "rb") as file:
+        opening = file.read(9)
+    if opening[8:] != b"{":
+        reason = (
+            "is empty or cut short"
+            if len(opening) < 9
+            else "is not a jaxfm model: it is another kind of file"
+        )
+        raise ValueError(f"{path} {reason}.")
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            if "jaxfm" not in (metadata := file.metadata() or {}):
+                raise ValueError(f"{path} is not a jaxfm model: it is a safetensors file of another kind.")
+            groups: dict[str, dict[str, np.ndarray]] = {}
+            for key in file.keys():  # noqa: SIM118  # It is not a dict.
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = file.get_tensor(key)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut short or damaged: {error}") from error
+    try:
+        meta = json.loads(metadata["jaxfm"])
+        if meta["format"] <= FORMAT:
+            return _checked(_rebuild(meta, groups))
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ValueError(f"{path} is a damaged jaxfm model: {error!r}") from error
+    raise ValueError(
+        f"{path} has the newer format {meta['format']}, and this jaxfm reads up to {FORMAT}. Upgrade it."
+    )
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """A task's or solver's settings. An optimiser is code, so it is left out."""
+    own = {field.name: getattr(value, field.name) for field in fields(value) if field.name != "optimizer"}
+    return {"kind": type(value).__name__, "settings": own}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers become Python's, and labels such as dates become the text that they are matched by."""
+    return value.item() if isinstance(value, np.generic) else cell_text(value)
+
+
+def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, np.ndarray]]) -> Fitted:
+    task, solver = (
+        part and _KINDS[part["kind"]](**part["settings"]) for part in (meta["task"], meta["solver"])
+    )
+    units = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in meta["units"].items()
+    }
+    return Fitted(
+        model=FM(**{**meta["model"], "prior": Prior(**meta["model"]["prior"])}),
+        task=task,
+        encoder=from_state(meta["encoder"], groups["encoder"]),
+        params=jax.device_put(FMParams(**groups.pop("params"))),
+        hyper=jax.device_put(groups.get("hyper", {})),
+        units=Target(**units),
+        is_posterior=meta["is_posterior"],
+        solver=solver,
+        target=meta["target"],
+        n_rows=meta["n_rows"],
+        trace=groups.get("trace", {}),
+        one_hot=tuple(meta["one_hot"]),
+        probes=groups.get("probes", {}).get("score"),
+    )
+
+
+def _checked(fitted: Fitted) -> Fitted:
+    """Gathers on the device are unchecked, so tables of the wrong size must not reach them."""
+    n, fields, k = fitted.encoder.n_features, fitted.encoder.n_fields, fitted.model.linear + fitted.model.rank
+    shapes = {"linear": (n,), "factors": (n, fitted.model.rank), "noise_weights": (n,)}
+    shapes |= {"field_mean": (fields, k), "field_precision": (fields, k, k), "field_scale": (fields, k)}
+    shapes |= {"cutpoints": (len(fitted.units.levels) - 1,), "noise_shape": np.shape(fitted.task.noise_by)}
+    for name, array in {**fitted.params._asdict(), **fitted.hyper}.items():
+        if array.shape != (fitted.n_draws, *shapes.get(name, ())) or not np.isfinite(array).all():
+            raise ValueError(f"{name} has the wrong shape {array.shape}, or is not finite")
+    return fitted
