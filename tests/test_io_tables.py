@@ -91,6 +91,7 @@ def test_an_option_settles_what_is_unclear(read_text, content, message, options)
         ('Title\n\na,b\n1,"two\nlines"\n \n,\n2,x\n?,y\n', r"line 9: '\?'"),
         ("a,b\n$1.50,x\n$2,y\n", r"line 2: '\$1.50'"),
         ("a,b\n1,x\n0x1F,y\n", "line 3: '0x1F'"),
+        ("a,b\n1.5,x\ninf,y\n", "line 3: 'inf'"),
         ("a;b\n1,5;x\n2.5;y\n", "line 2: '1,5'.* decimal="),
         ('a,b\n1,"open\n2,y\n3,z\n', "line 2: a quote"),
         ('a,b\n1,x\n"2,y\n3,z\n', "line 3: a quote"),

@@ -1,1 +1,5 @@
-"""The `jaxfm` command."""
+"""The `jaxfm` command. It imports JAX and pyarrow only when a subcommand runs, so that help is instant."""
+
+from jaxfm.cli.entry import main
+
+__all__ = ["main"]

@@ -15,7 +15,6 @@ from jaxfm.io.mistakes import CellMistake, quoted
 MISSING_WORDS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "NaT", "\\N"]
 
 WHOLE_NUMBER = r"[-+]?[0-9]+"
-INFINITY = r"(?i:[-+]?inf(inity)?)"
 BOOLEAN = r"(?i:true|false)"
 # An amount as people write one, such as $1,200 or (3.5) or 12 %.
 WRITTEN_AMOUNT = r"[-+−(]?\p{Sc}?\p{Zs}?[-−]?\p{Nd}[\p{Nd}\p{Zs}.,'’]*[\p{Sc}%)-]?"
@@ -78,7 +77,7 @@ def _decimal_mark(columns: dict[str, pa.DictionaryArray], separator: str) -> str
 def _parse(name: str, column: pa.DictionaryArray, decimal: str, thousands: bool) -> pa.Array | None:
     """Return the values of a column's distinct cells, or None if it is text."""
     cells = _without_thousands_marks(column.dictionary, decimal) if thousands else column.dictionary
-    number = f"{number_pattern(decimal)}|{INFINITY}"
+    number = number_pattern(decimal)
     if cells.null_count == len(cells):
         return cells.cast(pa.float64())
     if _all_match(cells, WHOLE_NUMBER):

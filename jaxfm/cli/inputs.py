@@ -1,0 +1,136 @@
+"""Turn files and the options about their columns into the arguments of the library's functions."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxfm.cli.ids import as_known, is_text, training_ids
+from jaxfm.data.columns import Id, Number
+from jaxfm.data.table_code import LabelCode
+from jaxfm.io import Labelled, read
+from jaxfm.io.mistakes import Mistake
+from jaxfm.io.names import find_column
+
+if TYPE_CHECKING:
+    from jaxfm import Fitted
+
+
+class Roles(NamedTuple):
+    """The options of `jaxfm fit` that name columns, as typed."""
+
+    target: str | None
+    weights: str | None
+    categorical: list[str]
+    tokens: list[str]
+    ignore: list[str]
+
+
+class Layout(NamedTuple):
+    """What a later file must hold to go with a training table. For libsvm there is none."""
+
+    features: list[str]
+    target: str | None
+    text: list[str]
+    known_ids: dict[str, pa.Array]
+
+
+class Training(NamedTuple):
+    """Arguments for `jaxfm.fit`, with names as the file spells them."""
+
+    X: Any
+    y: Any
+    weights: str | None = None
+    categorical: list[str] | None = None
+    tokens: tuple[str, ...] = ()
+    layout: Layout | None = None
+
+
+def read_training(path: Path, roles: Roles, reading: Mapping[str, Any]) -> Training:
+    """Read the training file, and give each column its role."""
+    named_ids = [] if roles.categorical == ["none"] else roles.categorical
+    table = read(path, text=[*named_ids, *roles.tokens, *roles.ignore], **reading)
+    if isinstance(table, Labelled):
+        if given := [
+            role for role, value in roles._replace(categorical=named_ids)._asdict().items() if value
+        ]:
+            raise click.UsageError(f"--{given[0]} does not apply to {path}: libsvm text has no named columns")
+        return Training(*table)
+    if roles.target is None:
+        raise click.UsageError(f"pass --target to say which column of {path} to predict")
+
+    def find(*names: str) -> list[str]:
+        try:
+            return list(dict.fromkeys(find_column(name, table.column_names) for name in names))
+        except Mistake as mistake:
+            raise ValueError(f"{path}: {mistake}") from None
+
+    (target,) = find(roles.target)
+    # The target may be named in --categorical, to keep labels such as 1 and 2+ as text.
+    ids = [name for name in find(*named_ids) if name != target]
+    tokens, ignored = find(*roles.tokens), find(*roles.ignore)
+    weights = find(roles.weights) if roles.weights else []
+    _refuse_two_roles(target=[target], weights=weights, categorical=ids, tokens=tokens, ignore=ignored)
+
+    columns = {name: table[name] for name in table.column_names if name not in ignored}
+    columns |= {name: training_ids(table[name]) for name in ids}
+    text = [name for name, column in columns.items() if name in ids or name in tokens or _has_labels(column)]
+    known_ids = {name: pc.unique(columns[name]) for name in text if name not in tokens}
+    features = [name for name in columns if name not in (target, *weights)]
+    return Training(
+        X=pa.table(columns),
+        y=target,
+        weights=weights[0] if weights else None,
+        categorical=ids if roles.categorical else None,
+        tokens=tuple(tokens),
+        layout=Layout(features, target, text, known_ids),
+    )
+
+
+def _has_labels(column: pa.ChunkedArray) -> bool:
+    return is_text(column) or pa.types.is_dictionary(column.type)
+
+
+def _refuse_two_roles(**names_by_role: list[str]) -> None:
+    role_of: dict[str, str] = {}
+    for role, names in names_by_role.items():
+        for name in names:
+            if role_of.setdefault(name, role) != role:
+                raise click.UsageError(f"the column {name!r} is in both --{role_of[name]} and --{role}")
+
+
+def model_layout(fitted: "Fitted", target: str | None) -> Layout | None:
+    """The layout of the table that a model was fitted to, with `target` if it is to be read too."""
+    codes = fitted.encoder.code
+    if not isinstance(codes, tuple):
+        return None
+    text = [str(code.name) for code in codes if not isinstance(code.kind, Number)]
+    if target is not None and fitted.labels and isinstance(fitted.labels[0], str):
+        text.append(target)
+    known_ids = {
+        str(code.name): code.labels.texts
+        for code in codes
+        if isinstance(code, LabelCode) and isinstance(code.kind, Id)
+    }
+    return Layout([str(code.name) for code in codes], target, text, known_ids)
+
+
+def read_rows(path: Path, layout: Layout | None, reading: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Read a file that goes with a training file, as (X, y). A table's y is None without a target."""
+    if layout is None:
+        rows = read(path, columns=[], **reading)  # a table is refused, so its cells do not matter
+        if not isinstance(rows, Labelled):
+            raise ValueError(
+                f"{path} is a table, but a model of a matrix or of libsvm text needs libsvm text"
+            )
+        return rows
+    wanted = layout.features + ([] if layout.target is None else [layout.target])
+    table = read(path, text=layout.text, columns=wanted, **reading)
+    if isinstance(table, Labelled):
+        raise ValueError(f"{path} is libsvm text, but a model of a table needs a table with its columns")
+    X = {name: table[name] for name in layout.features}
+    X |= {name: as_known(X[name], known) for name, known in layout.known_ids.items() if name in X}
+    return pa.table(X), None if layout.target is None else table[layout.target]

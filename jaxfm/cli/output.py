@@ -1,0 +1,81 @@
+"""What the command prints and writes."""
+
+import csv
+import io
+import json
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import click
+
+Figures = Mapping[str, float]
+
+
+def check_destination(out: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace an input."""
+    if out.exists() and any(path and out.samefile(path) for path in inputs):
+        raise click.UsageError(f"--out {out} is also an input file")
+    if is_stream(out):
+        return
+    try:
+        tempfile.TemporaryFile(dir=out.resolve().parent).close()
+    except OSError as error:
+        raise click.UsageError(f"--out {out} cannot be written: {error.strerror}") from None
+
+
+def write_column(heading: str, values: Iterable[float], out: Path | None) -> None:
+    """Write one column of CSV to a file, or to standard output for None."""
+    header = io.StringIO()
+    # A spreadsheet may split at these too, and would run a piece that starts with "=".
+    may_split = re.search(r"[;\t\r\n]", heading)
+    writer = csv.writer(
+        header, lineterminator="\n", quoting=csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL
+    )
+    writer.writerow([heading])
+    content = (header.getvalue() + "".join(f"{value!s}\n" for value in values)).encode()
+    if out is None:
+        click.echo(content, nl=False)
+    elif is_stream(out):
+        out.write_bytes(content)
+    else:
+        with tempfile.TemporaryDirectory(dir=out.resolve().parent) as folder:
+            draft = Path(folder, out.name)
+            draft.write_bytes(content)
+            os.replace(draft, out.resolve())
+
+
+def is_stream(path: Path) -> bool:
+    """Whether the path is a pipe or a device, which is written to and never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def print_figures(figures: Figures, as_json: bool) -> None:
+    """Print a line for each figure."""
+    if as_json:
+        click.echo(json.dumps(_json_values(figures)))
+    else:
+        _print_table([[name, f"{value:#.4g}"] for name, value in figures.items()])
+
+
+def print_figures_by_name(groups: Mapping[str, Figures], as_json: bool) -> None:
+    """Print a line for each named group of the same figures."""
+    if as_json:
+        click.echo(json.dumps({name: _json_values(figures) for name, figures in groups.items()}))
+    elif groups:
+        rows = [[name, *(f"{value:#.4g}" for value in figures.values())] for name, figures in groups.items()]
+        _print_table([["", *next(iter(groups.values()))], *rows])
+
+
+def _json_values(figures: Figures) -> dict[str, float | None]:
+    """JSON has no NaN, which the AUC of rows with one label is."""
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        click.echo("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))

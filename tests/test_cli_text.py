@@ -1,0 +1,51 @@
+"""How the command spells ids, flags and CSV. These need no model."""
+
+import csv
+import shlex
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from jaxfm.cli.entry import in_flags
+from jaxfm.cli.ids import as_known, training_ids
+from jaxfm.cli.output import print_figures, write_column
+
+
+@pytest.mark.parametrize(
+    ("known", "written", "matched"),
+    [
+        (["7", "8"], ["7.0", "8", "9.0", "007", "7e0"], ["7", "8", "9.0", "007", "7e0"]),
+        (["7", "7.0"], ["7.0", "7"], ["7.0", "7"]),
+        (["2.0", "2.5"], ["2", "2.5"], ["2.0", "2.5"]),
+        (["NA", "DE"], ["NA", None], ["NA", None]),
+        (["7"], ["NA", "7", None], [None, "7", None]),
+        ([" a", "e\u0301"], ["a", "é"], [" a", "e\u0301"]),
+    ],
+)
+def test_ids_match_what_training_saw(known, written, matched):
+    assert as_known(pa.chunked_array([written]), pa.array(known)).to_pylist() == matched
+
+
+def test_training_drops_the_point_only_from_a_column_of_whole_numbers():
+    assert training_ids(pa.chunked_array([["7.0", None, "8"]])).to_pylist() == ["7", None, "8"]
+    assert training_ids(pa.chunked_array([["7.0", "7.1"]])).to_pylist() == ["7.0", "7.1"]
+
+
+def test_suggested_names_can_be_pasted_into_a_shell():
+    names = ["user id", "City, state", "it's", "a[0]", "$HOME"]
+    flag, value = shlex.split(in_flags(f"categorical={names}"))
+    assert (flag, next(csv.reader([value]))) == ("--categorical", names)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_label_never_starts_a_cell(tmp_path, separator):
+    heading = f"P(y=a{separator}=1+1)"
+    write_column(heading, np.array([0.1], np.float32), tmp_path / "out.csv")
+    lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert list(csv.reader(lines, delimiter=separator)) == [[heading], ["0.1"]]
+
+
+def test_an_undefined_figure_is_valid_json(capsys):
+    print_figures({"auc": float("nan")}, as_json=True)
+    assert capsys.readouterr().out == '{"auc": null}\n'
