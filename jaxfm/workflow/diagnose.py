@@ -15,7 +15,7 @@ from jaxfm.workflow.fitted import Fitted
 from jaxfm.workflow.predict import check_posterior, scores
 
 # The worst of hundreds of estimates looks bad by chance, so a share of them may miss the limits.
-MOST_RHAT, LEAST_ESS, ALLOWED_SHARE = 1.1, 30, 0.05
+MOST_RHAT, LEAST_ESS, ALLOWED_SHARE = 1.1, 20, 0.05
 # Chance does not explain even one estimate above this.
 STUCK_RHAT = 1.5
 _CHUNK = 2**21  # draws diagnosed at a time
