@@ -88,7 +88,7 @@ def step(
         learned = penalty.learn(
             prior, params, usage, mean_curvature, loss if isinstance(task, Regression) else None
         )
-        prior = jax.tree.map(partial(jnp.where, state.sweeps < 2), prior, learned)
+        prior = jax.tree.map(partial(jnp.where, state.sweeps < penalty.FIXED_STEPS), prior, learned)
     theta = jnp.column_stack([params.linear, params.factors])
     objective = loss + (prior.of(usage.fields, usage.mass) * theta**2).sum() / usage.total_weight
 

@@ -30,7 +30,7 @@ def prior(model: FM, n_features: int, fields: Fields = None) -> FMParams:
         n_features: the number of features.
         fields: the field of each feature, numbered from 0; one field if None. It must not be traced.
     """
-    fields = _checked_fields(n_features, fields)
+    fields = checked_fields(n_features, fields)
     n_fields, k, settings = int(fields.max()) + 1, model.linear + model.rank, model.prior
     factor_scale = numpyro.sample("factor_scale", dist.HalfNormal(settings.factors))
     outer = outer_scales(model, factor_scale)
@@ -84,7 +84,7 @@ def model(
     score = params.bias + total(_pool(params, packed))
     precision = jnp.ones_like(score)
     if task.noise_by:
-        log_weights = jnp.log(_noise_weights(task, _checked_fields(n_features, fields)))
+        log_weights = jnp.log(_noise_weights(task, checked_fields(n_features, fields)))
         precision = jnp.exp(_pool(FMParams(params.bias, log_weights, jnp.zeros((n_features, 0))), packed).own)
 
     if isinstance(task, Regression):
@@ -101,7 +101,7 @@ def model(
         ends = ((end - score[:, None]) * jnp.sqrt(precision)[:, None] for end in (low, high))
         likelihood = dist.CategoricalLogits(normal.log_mass(*ends))
     if y is not None:
-        y = _checked_target(y, task, score.shape)
+        y = checked_target(y, task, score.shape)
     with numpyro.plate("rows", len(score)), numpyro.handlers.scale(scale=1.0 if weights is None else weights):
         numpyro.sample("y", likelihood, obs=y)
 
@@ -162,7 +162,7 @@ def noise_field_numbers(task: Task, fields: Int[np.ndarray, " features"]) -> tup
     return tuple(numbers.tolist())
 
 
-def _checked_fields(n_features: int, fields: Fields) -> Int[np.ndarray, " features"]:
+def checked_fields(n_features: int, fields: Fields) -> Int[np.ndarray, " features"]:
     if isinstance(fields, jax.core.Tracer) or isinstance(n_features, jax.core.Tracer):
         raise TypeError(
             "n_features and fields set the shapes of the sites: bind them with functools.partial."
@@ -173,7 +173,7 @@ def _checked_fields(n_features: int, fields: Fields) -> Int[np.ndarray, " featur
     return numbers
 
 
-def _checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:
+def checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:
     if np.shape(y) != shape:
         raise ValueError(f"y must have shape {shape}, one value for each row, not {np.shape(y)}.")
     if isinstance(task, Regression):

@@ -8,7 +8,6 @@ posterior variance, the expected deviance gains a term that is itself a penalty:
 where n_j = Σ weight · x². Both variances are estimated from the weights themselves, so no rows are held out.
 """
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
@@ -16,17 +15,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.data.table import match_names
 from jaxfm.models.fm import FMParams
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem
-from jaxfm.tasks import Task
+from jaxfm.tasks import Regression, Task
 
+FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
 L2 = float | Sequence[float] | Mapping[Hashable, float] | None
-OPT = dict(iso=1, rounds=3, vb=1.0, floor=0.5, first=1.0, ceil=2.0)
 
 
 class Penalty(NamedTuple):
@@ -35,6 +33,7 @@ class Penalty(NamedTuple):
     flat: Float[Array, "fields k"]
     per_row: Float[Array, "fields k"]
     prior_variance: Float[Array, "fields k"]
+    least_variance: Float[Array, "fields k"]  # keeps an unused factor able to grow
     dispersion: Float[Array, ""]
 
     def of(self, fields: Int[Array, " n"], mass: Float[Array, " n"]) -> Float[Array, "n k"]:
@@ -73,19 +72,23 @@ def usage(problem: Problem) -> Usage:
 
 
 def first_penalty(problem: Problem, l2: L2) -> Penalty:
-    variance = np.array(
-        [0.2] + [OPT["first"] * problem.first_factor_scale() ** 2] * problem.model.rank, np.float32
-    )
-    variance = np.tile(variance, (problem.n_fields, 1))
+    """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back."""
+
+    def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
+        return np.tile(np.array([linear] + [factor] * problem.model.rank, np.float32), (problem.n_fields, 1))
+
+    usual = problem.first_factor_scale() ** 2
+    variance = by_weight(0.2, max(0.25 / problem.pairs, usual))
+    dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
     flat = (
-        1 / variance if l2 is None else _by_field(l2, problem.field_names)[:, None] * np.ones_like(variance)
+        dispersion / variance if l2 is None else _by_field(l2, problem.field_names)[:, None] * by_weight(1, 1)
     )
-    return Penalty(flat, 0 * variance, variance, np.float32(1))
+    return Penalty(flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion)
 
 
 def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
     """Small random factors for the features that have rows, as zero factors have no gradient."""
-    spread = 0.45 * jnp.sqrt(first.prior_variance[0, 1:]) * (usage.mass > 0)[:, None]
+    spread = jnp.sqrt(first.least_variance[0, 1:]) * (usage.mass > 0)[:, None]
     return params._replace(factors=spread * jax.random.normal(key, params.factors.shape, jnp.float32))
 
 
@@ -127,31 +130,24 @@ def learn(
         others = per_row.sum(0) - per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
         return jnp.maximum(others, 0).at[:, 0].set(linear)
 
-    def pooled(values):
-        if OPT["iso"] and values.shape[1] > 1:
-            return values.at[:, 1:].set(values[:, 1:].mean(1, keepdims=True))
-        return values
-
     squares, mass = jnp.column_stack([params.linear, params.factors]) ** 2, usage.mass[:, None]
     signal = partners(by_field(mass * squares) / usage.total_weight, 1.0)
-    information = curvature * mass * signal[usage.fields] + mass * old.per_row[usage.fields]
+    information = mass * (curvature * signal + old.per_row)[usage.fields]
     variance = old.dispersion / (old.flat[usage.fields] + information)
     doubt = by_field(mass * variance) / usage.total_weight
     partner_doubt = partners(doubt, 0.0)
     # MacKay's (1992) rule: the squares are shared among the weights that the rows determine.
-    determined = pooled(by_field(variance * information / old.dispersion))
-    prior_variance = (pooled(by_field(squares)) + 1e-6 * old.prior_variance) / (determined + 1e-6)
-    prior_variance = jnp.clip(
-        prior_variance,
-        jnp.maximum(old.prior_variance * OPT["floor"], 1e-5),
-        jnp.minimum(old.prior_variance * OPT["ceil"], 10),
-    )
+    determined = by_field(variance * information / old.dispersion)
+    prior_variance = (by_field(squares) + 1e-6 * old.prior_variance) / (determined + 1e-6)
+    # Everything moves by limited steps, since the weights have yet to answer the change.
+    prior_variance = jnp.clip(prior_variance, old.prior_variance / 2, old.prior_variance * 2)
+    prior_variance = jnp.clip(prior_variance, old.least_variance, 10)
     dispersion = old.dispersion
     if deviance is not None:
-        dispersion = jnp.maximum(deviance + (doubt * (signal + partner_doubt / 2)).sum(), 1e-6)
-    return Penalty(
-        dispersion / prior_variance, OPT["vb"] * curvature * pooled(partner_doubt), prior_variance, dispersion
-    )
+        dispersion = deviance + (doubt * (signal + partner_doubt / 2)).sum()
+        dispersion = jnp.clip(dispersion, 1e-6, 1.5 * old.dispersion)
+    per_row = (old.per_row + curvature * partner_doubt) / 2
+    return Penalty(dispersion / prior_variance, per_row, prior_variance, old.least_variance, dispersion)
 
 
 def _by_field(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +40,15 @@ class Problem:
         intercept = self.task.first_intercept(self.y, self.weight)
         return intercept if self.model.bias or intercept.ndim else np.zeros_like(intercept)
 
+    @cached_property
+    def pairs(self) -> float:
+        """About how many pairs of unit entries a row holds."""
+        squares = np.square(self.matrix.data, dtype=np.float32).sum(dtype=np.float64) / len(self.y)
+        return max(float(squares * (squares - 1) / 2), 1.0)
+
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""
-        squares = np.square(self.matrix.data, dtype=np.float32).sum(dtype=np.float64) / len(self.y)
-        pairs = max(squares * (squares - 1) / 2, 1.0)
-        return 0.25 * pairs**-0.15
+        return 0.25 * self.pairs**-0.15
 
 
 class Draw(NamedTuple):
@@ -59,6 +64,15 @@ def draw_from_sites(sites: Mapping[str, Any]) -> Draw:
         raise ValueError(f"The samples lack the sites {missing}, which `jaxfm.bayes.prior` records.")
     params = FMParams(*(sites[name] for name in FMParams._fields))
     return Draw(params, {name: sites[name] for name in HYPER_SITES if name in sites})
+
+
+def without_padding(draw: Draw, n_features: int) -> Draw:
+    """A solver's draw with its tables cut to the real features."""
+    bias, linear, factors = draw.params
+    hyper = {
+        name: part[:n_features] if name == "noise_weights" else part for name, part in draw.hyper.items()
+    }
+    return Draw(FMParams(bias, linear[:n_features], factors[:n_features]), hyper)
 
 
 class Run(NamedTuple):

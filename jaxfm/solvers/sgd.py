@@ -15,7 +15,7 @@ from jaxfm.checks import check_whole
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.models.fm import FM, FMParams, join, pool_rows, total
 from jaxfm.solvers import penalty, rowwise
-from jaxfm.solvers.penalty import L2, Penalty, Usage, OPT
+from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
 from jaxfm.solvers.rowwise import Touched
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
@@ -70,13 +70,13 @@ class SGD:
 
     def prepare(self, problem: Problem) -> Run:
         n_rows = len(problem.y)
-        batch_size = self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096)
-        data = _make_data(problem, min(batch_size, n_rows), self.rowwise or self.optimizer is None)
+        batch_size = min(self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096), n_rows)
+        data = _make_data(problem, batch_size, self.rowwise or self.optimizer is None)
         task = problem.task if isinstance(problem.task, Binary) else type(problem.task)()
-        is_logit = isinstance(task, Binary) and task.link == "logit"
-        optimizer = self.optimizer or rowwise.adagrad(
-            OPT.get("lr", 0.1) * (2 if is_logit else 1), OPT.get("acc", 1.0) / min(batch_size, n_rows) ** 2
-        )
+        # Logits run about twice as large as probits and standardised targets. The accumulators start at one
+        # row's unit gradient, so that a rare feature's first step follows the size of its error.
+        rate = 0.4 if task == Binary("logit") else 0.2
+        optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
         size, zeros = len(data.usage.mass), partial(np.zeros, dtype="f4")
 
         def init() -> State:
@@ -172,7 +172,7 @@ def step(
         learned = penalty.learn(
             prior, params, usage, curvature, loss if isinstance(task, Regression) else None
         )
-        prior = jax.tree.map(partial(jnp.where, state.epochs < OPT.get("delay", 2)), prior, learned)
+        prior = jax.tree.map(partial(jnp.where, state.epochs < penalty.FIXED_STEPS), prior, learned)
     # The last step may have overflowed after its loss was taken.
     loss = jnp.where(jnp.isfinite(optax.tree.norm(params)), loss, jnp.nan)
     return State(params, optimizer_state, prior, state.epochs + 1), {"loss": loss}

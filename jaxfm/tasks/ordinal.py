@@ -64,7 +64,7 @@ class Ordinal:
             )
         is_text = any(isinstance(label, str) for label in self.labels)
         values = np.arange(len(self.labels), dtype=float) if is_text else np.array(self.labels, float)
-        return Target(float(values[0]), 1.0, tuple(self.labels), tuple((values - values[0]).tolist()))
+        return Target(float(values[0]), 1.0, tuple(self.labels), tuple(values.tolist()))
 
     def encode(self, y: pa.Array, target: Target) -> Float[np.ndarray, " rows"]:
         assert target.labels is not None

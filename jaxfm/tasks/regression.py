@@ -52,22 +52,21 @@ class Regression:
     def fixed_target(
         self, shift: float = 0.0, scale: float = 1.0, bounds: tuple[float, float] | None = None
     ) -> Target:
-        bounds = bounds or (self.clip if isinstance(self.clip, tuple) else (-np.inf, np.inf))
-        low, high = (float(np.clip((bound - shift) / scale, -1e30, 1e30)) for bound in bounds)
-        return Target(shift, scale, levels=(low, high))
+        ends = bounds or (self.clip if isinstance(self.clip, tuple) else ())
+        return Target(shift, scale, levels=tuple(map(float, ends)))
 
     def encode(self, y: pa.Array, target: Target) -> Float[np.ndarray, " rows"]:
         return (numbers(y) - target.shift) / target.scale
 
     def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
-        return jnp.clip(belief.score, *belief.levels)
+        return _clipped(belief.score, belief)
 
     def log_likelihood(self, belief: Belief, y: Float[Array, " rows"]) -> Float[Array, "draws rows"]:
         return normal.log_density((y - belief.score) / belief.spread) - jnp.log(belief.spread)
 
     def quantiles(self, belief: Belief, shares: Float[Array, " shares"]) -> Float[Array, "shares rows"]:
         """Quantiles of a new observation."""
-        return jnp.clip(mixture_quantiles(belief.score, belief.spread, shares), *belief.levels)
+        return _clipped(mixture_quantiles(belief.score, belief.spread, shares), belief)
 
     def first_intercept(
         self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
@@ -79,3 +78,7 @@ class Regression:
     ) -> Float[Array, " rows"]:
         """The loss that point solvers minimise. `score` lacks the bias."""
         return (y - intercept - score) ** 2
+
+
+def _clipped(values: Float[Array, "..."], belief: Belief) -> Float[Array, "..."]:
+    return jnp.clip(values, *belief.levels) if len(belief.levels) else values

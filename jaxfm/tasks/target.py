@@ -19,7 +19,7 @@ class Target:
 
     Attributes:
         labels: a classification's labels, in order.
-        levels: in standardised units, what a regression is clipped to, or each ordinal label's value.
+        levels: the bounds that a regression is clipped to, or each ordinal label's value.
     """
 
     shift: float = 0.0
@@ -28,7 +28,14 @@ class Target:
     levels: tuple[float, ...] = ()
 
     def restore(self, standardised: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
-        return self.shift + self.scale * standardised.astype(np.float64)
+        """Values in the target's units. Those at a level become exactly that level, despite float32."""
+        values = self.shift + self.scale * standardised.astype(np.float64)
+        for level, rounded in zip(self.levels, self.standard_levels(), strict=True):
+            values[standardised == rounded] = level
+        return values
+
+    def standard_levels(self) -> Float[np.ndarray, " levels"]:
+        return np.clip((np.array(self.levels) - self.shift) / self.scale, -1e38, 1e38).astype(np.float32)
 
 
 def read_target(y: Any, n_rows: int) -> pa.Array:

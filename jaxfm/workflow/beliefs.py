@@ -58,7 +58,7 @@ def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: A
     # Only the link sets the compiled code apart.
     task = fitted.task if isinstance(fitted.task, Binary) else type(fitted.task)()
     hyper = {name: part for name, part in fitted.hyper.items() if name.startswith(("noise", "cut"))}
-    given = fitted.params, hyper, np.array(fitted.units.levels, np.float32)
+    given = fitted.params, hyper, fitted.units.standard_levels()
     n_rows, results = sum(len(batch.place) for batch in groups), None
     for batch in groups:
         newcomer, slots = fitted.newcomer if batch.has_unseen else None, batch.y.shape[1]

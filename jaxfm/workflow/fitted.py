@@ -101,12 +101,8 @@ class Fitted:
             )
         elif self.labels:
             lines.append(f"labels: {listing(self.labels, most=12)}")
-        elif max(map(abs, self.units.levels)) < 1e29:
-            lines.append(
-                "predictions are clipped to [{:g}, {:g}]".format(
-                    *self.units.restore(np.array(self.units.levels))
-                )
-            )
+        elif self.units.levels:
+            lines.append("predictions are clipped to [{:g}, {:g}]".format(*self.units.levels))
         if self.is_posterior:
             made = getattr(self.solver, "draws", self.n_draws) * self.chains
             thinned = f", thinned from {made:,} to fit in max_bytes" if self.n_draws < made else ""

@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxfm.solvers import ALS, SGD, Gibbs
-from jaxfm.solvers.problem import Draw, Run
+from jaxfm.solvers.problem import Draw, Run, without_padding
 from jaxfm.tasks import Regression
 from jaxfm.workflow.beliefs import Batch, one_draw, summarise
 from jaxfm.workflow.fitted import Fitted
@@ -61,7 +61,7 @@ def drive(
                     raise FloatingPointError(solver.explain_divergence(step))
                 is_kept = step in kept_steps
                 if validation or is_kept or step == solver.steps:
-                    draw = _trim(run.draw(state), outline.encoder.n_features)
+                    draw = without_padding(jax.device_get(run.draw(state)), outline.encoder.n_features)
                 if validation:
                     record["validation_loss"] = judge.loss(draw, is_kept)
                     best = min(best, (record["validation_loss"], step))
@@ -92,16 +92,6 @@ def _in_target_units(outline: Fitted, figures: dict[str, Any]) -> dict[str, floa
     """A deviance becomes a mean squared error, or a log loss."""
     unit = outline.units.scale**2 if isinstance(outline.task, Regression) else 0.5
     return {name: unit * float(value) for name, value in figures.items()}
-
-
-def _trim(draw: Draw, n_features: int) -> Draw:
-    """The draw on the host, without the padding of the solver's tables."""
-    params, hyper = jax.device_get(draw)
-    if "noise_weights" in hyper:
-        hyper["noise_weights"] = hyper["noise_weights"][:n_features]
-    return Draw(
-        params._replace(linear=params.linear[:n_features], factors=params.factors[:n_features]), hyper
-    )
 
 
 class _Store:

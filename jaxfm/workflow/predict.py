@@ -72,16 +72,15 @@ def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
         fitted, batches(fitted, matrix, encoded), _figures, tail_shares(0.9) if has_interval else None
     )
     mean, log_density = _restore(fitted, found["mean"]), float(found["log_density"].mean(dtype=np.float64))
-    standardised = np.array(units.levels)[encoded.astype(int)] if isinstance(task, Ordinal) else encoded
+    standardised = units.standard_levels()[encoded.astype(int)] if isinstance(task, Ordinal) else encoded
     if isinstance(task, Binary):
         figures = {"auc": metrics.auc(encoded == 1, mean)}
     else:
         figures = metrics.errors(units.restore(standardised), mean)
     if not isinstance(task, Regression):
         figures |= {"accuracy": float(np.mean(found["likeliest"] == encoded)), "log_loss": -log_density}
-    if fitted.is_posterior and _knows_noise(fitted):
-        figures["log_density"] = log_density - float(np.log(units.scale))
     if has_interval:
+        figures["log_density"] = log_density - float(np.log(units.scale))
         value = standardised.astype(np.float32)
         figures["coverage"] = float(np.mean((found["ends"][0] <= value) & (value <= found["ends"][1])))
     return figures
@@ -128,7 +127,9 @@ def _restore(fitted: Fitted, standardised: np.ndarray) -> np.ndarray:
     if not np.isfinite(standardised).all():
         row = np.argwhere(~np.isfinite(standardised))[0, -1]
         raise FloatingPointError(f"The score of row {row} overflows: its values are too large for float32.")
-    return fitted.units.restore(standardised)
+    values = fitted.units.restore(standardised)
+    # An average of clipped draws can round to just outside their bounds.
+    return values.clip(levels[0], levels[-1], out=values) if (levels := fitted.units.levels) else values
 
 
 def _knows_noise(fitted: Fitted) -> bool:
