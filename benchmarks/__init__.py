@@ -1,0 +1,1 @@
+"""jaxfm and its peers side by side. `python -m benchmarks --help` lists the options."""

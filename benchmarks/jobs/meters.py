@@ -1,0 +1,44 @@
+"""Time and memory, with JAX's compiling told apart."""
+
+import re
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Timed(NamedTuple):
+    result: Any
+    seconds: float
+    compiling: float  # the part of `seconds` spent tracing, lowering and compiling
+
+
+def timed(work: Callable[[], Any]) -> Timed:
+    spans: list[tuple[float, float]] = []
+
+    def note(event: str, start: float, end: float, **details: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+
+    jax.monitoring.register_event_time_span_listener(note)
+    began = time.perf_counter()
+    result = jax.block_until_ready(work())
+    seconds = time.perf_counter() - began
+    jax.monitoring.unregister_event_time_span_listener(note)
+    # Traces nest, so adding up their durations would count some twice.
+    compiling = reached = 0.0
+    for start, end in sorted(spans):
+        compiling += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return Timed(result, seconds, compiling)
+
+
+def peak_bytes() -> int:
+    """This process's peak resident memory."""
+    # On Linux, getrusage would start from the parent's peak.
+    if (status := Path("/proc/self/status")).exists():
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

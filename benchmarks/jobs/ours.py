@@ -1,0 +1,114 @@
+"""jaxfm's side. Importing and reading files are not timed; encoding and compiling are."""
+
+import time
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxfm
+from benchmarks.jobs.meters import peak_bytes, timed
+from benchmarks.split import Features, Split, spread, take
+
+
+def fit(
+    split: Split, levels: tuple[float, ...] = (), probes: int = 0, twice: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Fit with `options`, cold, and predict the test rows.
+
+    Args:
+        split: the rows.
+        levels: those of the intervals whose coverage to find.
+        probes: the number of test rows whose draws to return.
+        twice: also time a second fit.
+        options: for `jaxfm.fit`.
+    """
+    train, test, ticks = _as_input(split.train), _as_input(split.test), []
+    if isinstance(train, pd.DataFrame):
+        options["categorical"] = [] if split.amounts else list(train.columns)
+    work = partial(jaxfm.fit, train, split.y, **options)
+    fitted, seconds, compiling = timed(lambda: work(callback=lambda _: ticks.append(time.perf_counter())))
+    step = float(np.median(np.diff(ticks)))
+    first, second = (timed(partial(jaxfm.predict, fitted, test)) for _ in range(2))
+    kept_bytes = sum(part.nbytes for part in jax.tree.leaves((fitted.params, fitted.hyper)))
+    found = {
+        "seconds": seconds,
+        "compiling": compiling,
+        "step": step,
+        "steps": len(ticks),
+        "set_up": seconds - compiling - (ticks[-1] - ticks[0]) - step,
+        "peak_gb": (peak_bytes() - kept_bytes) / 1e9,
+        "prediction": first.result,
+        "first_predict": first.seconds,
+        "predict": second.seconds,
+        "rate": len(split.y_test) * fitted.n_draws / second.seconds,
+    }
+    for level in levels:
+        low, high = jaxfm.interval(fitted, test, level)
+        # Ends that are clipped to a rating have been through float32.
+        found[f"coverage {level}"] = np.mean((low - 1e-5 <= split.y_test) & (split.y_test <= high + 1e-5))
+    if probes:
+        draws = jaxfm.predict_draws(fitted, _as_input(take(split.test, spread(len(split.y_test), probes))))
+        found["draws"] = draws.reshape(fitted.chains, -1, draws.shape[1])
+        found["sampling"] = ticks[-1] - ticks[-fitted.solver.draws - 1]
+    if twice:
+        found["second_fit"] = timed(partial(work, key=1)).seconds
+    return found
+
+
+def kernel(split: Split, model: jaxfm.FM, draws: int) -> dict[str, float]:
+    """The time of a sweep of `GibbsKernel` under `MCMC`, as the difference of a long run and a short one."""
+    from numpyro.infer import MCMC
+
+    arguments, settings = _for_numpyro(split, model)
+
+    def seconds(samples: int) -> float:
+        gibbs = jaxfm.bayes.GibbsKernel(**settings)
+        mcmc = MCMC(gibbs, num_warmup=5, num_samples=samples, progress_bar=False)
+        run = timed(lambda: (mcmc.run(jax.random.key(0), *arguments), mcmc.get_samples()))
+        return run.seconds - run.compiling
+
+    _, short, long = seconds(2), seconds(2), seconds(2 + draws)
+    return {"step": (long - short) / draws}
+
+
+def nuts(split: Split, model: jaxfm.FM, seconds: float) -> dict[str, float]:
+    """How many iterations NumPyro's NUTS makes on the same model in about `seconds`, once compiled."""
+    from numpyro import infer
+
+    arguments, settings = _for_numpyro(split, model)
+    defaults = jaxfm.NUTS()
+    sampler = infer.NUTS(
+        partial(jaxfm.bayes.model, **settings),
+        target_accept_prob=defaults.target_accept,
+        init_strategy=infer.init_to_median,
+    )
+    state = sampler.init(jax.random.key(0), defaults.warmup, model_args=arguments)
+    step = jax.jit(lambda state: sampler.sample(state, arguments, {}))
+    spent, iterations = 0.0, 0
+    while spent < seconds:
+        state, took, compiling = timed(partial(step, state))
+        spent, iterations = spent + took - compiling, iterations + 1
+    return {"seconds": spent, "iterations": iterations, "leapfrog_steps": int(state.num_steps)}
+
+
+def device() -> dict[str, str]:
+    return {"name": jax.devices()[0].device_kind}
+
+
+def _as_input(X: Features) -> Any:
+    return pd.DataFrame(X) if isinstance(X, dict) else X
+
+
+def _for_numpyro(split: Split, model: jaxfm.FM) -> tuple[tuple[jaxfm.Rows, np.ndarray], dict[str, Any]]:
+    encoder = jaxfm.encoder(split.train, categorical=list(split.train))
+    arguments = jaxfm.encode(encoder, split.train), (split.y - split.y.mean()) / split.y.std()
+    task = jaxfm.Regression()
+    return arguments, {
+        "model": model,
+        "task": task,
+        "n_features": encoder.n_features,
+        "fields": encoder.fields,
+    }

@@ -1,0 +1,100 @@
+"""How cost depends on the shape of the data, and on the device. All of it is simulated."""
+
+from benchmarks import simulated
+from benchmarks.bench import Bench, Result
+from benchmarks.simulated import FRAPPE_IDS, ML_1M_IDS, ML_10M_IDS
+from benchmarks.table import Row, Rows, ahead, duration
+from jaxfm import ALS, FM, SGD, Gibbs
+
+SHORT = Gibbs(warmup=5, draws=2)
+SLACK = 1.2  # for targets that say "about" or "in proportion", since single timings are noisy
+
+
+def predict(bench: Bench) -> Rows:
+    """Posterior prediction, 2 fields, rank 32.
+
+    100,000 rows and 100 draws, with MovieLens-1M's numbers of ids. jaxfm's time includes encoding the table.
+    """
+    split = simulated.ids(bench.size(50_000), ML_1M_IDS, bench.size(100_000))
+    ours = bench.fit(split, Gibbs(warmup=5, draws=100), model=FM(32))
+    myfm = bench.peer("myfm", split=split, rank=32, sweeps=bench.steps(105))
+    yield ahead("Rows × draws a second", _rate(ours), f"myFM: {_rate(myfm)}", ours["rate"] / myfm["rate"], 10)
+    yield Row("First call, which compiles", duration(ours["first_predict"]))
+    yield Row("Second call", duration(ours["predict"]))
+
+
+def compiling(bench: Bench) -> Rows:
+    """Compiling in a cold Gibbs fit, rank 16.
+
+    The time includes tracing and lowering. "About" allows a fifth more.
+    """
+    rows = bench.size(20_000)
+    for task, positives in (("Regression", 0), ("Binary", 0.3)):
+        base = bench.fit(simulated.ids(rows, (200,) * 2, positives=positives), SHORT)["compiling"]
+        yield Row(f"{task}, 2 fields", duration(base), "", "about 3 s at most", base <= 3 * SLACK)
+        for name, split in (
+            ("40 fields", simulated.ids(rows, (200,) * 40, positives=positives)),
+            ("2,000 colours", simulated.matrix(rows, 2000, longest=2000, positives=positives)),
+        ):
+            seconds = bench.fit(split, SHORT)["compiling"]
+            yield Row(f"{task}, {name}", duration(seconds), "", "about as for 2", seconds <= base * SLACK)
+
+
+def scaling(bench: Bench) -> Rows:
+    """Ten times the rows or features, rank 32, Gibbs.
+
+    Memory is the peak of the whole process, input table included, less the kept draws. "In proportion" allows
+    a fifth more than tenfold.
+    """
+    for name, base, shapes in (
+        ("10 million rows", "1 million", [(1_000_000, ML_10M_IDS), (10_000_000, ML_10M_IDS)]),
+        ("1 million features", "100,000", [(2_000_000, (size, size)) for size in (50_000, 500_000)]),
+    ):
+        splits = (simulated.ids(bench.size(rows), tuple(map(bench.size, sizes))) for rows, sizes in shapes)
+        small, large = (bench.fit(split, SHORT, model=FM(32)) for split in splits)
+        for label, part in (("a sweep", "step"), ("set-up", "set_up")):
+            against, met = f"{base}: {duration(small[part])}", large[part] <= 10 * SLACK * small[part]
+            yield Row(f"{name}, {label}", duration(large[part]), against, "in proportion", met)
+        against = f"{base}: {_memory(small)}"
+        yield Row(f"{name}, memory", _memory(large), against, "< 4 GB", large["peak_gb"] < 4)
+
+
+def ragged(bench: Bench) -> Rows:
+    """One row of 10,000 entries among a million of 10, rank 8, Gibbs."""
+    rows, width = bench.size(1_000_000), bench.size(100_000)
+    splits = (simulated.matrix(rows, width, longest) for longest in (0, bench.size(10_000)))
+    even, uneven = (bench.fit(split, SHORT, model=FM(8)) for split in splits)
+    for label, part in (("Set-up", "set_up"), ("A sweep", "step"), ("Predicting every row", "predict")):
+        yield Row(label, duration(uneven[part]), f"without that row: {duration(even[part])}")
+    yield Row("Memory", _memory(uneven), f"without that row: {_memory(even)}")
+
+
+def device(bench: Bench) -> Rows:
+    """On JAX's default device.
+
+    Times are medians once compiled. A Gibbs sweep includes copying its draw to the host. Prediction is of a
+    million rows with 20 draws, and includes encoding the table on the host.
+    """
+    yield Row("Device", bench.ours("device", on_cpu=False)["name"])
+    for name, rows, sizes, rank, positives in (
+        ("MovieLens-1M's shape", 900_000, ML_1M_IDS, 32, 0),
+        ("Frappe's shape", 202_000, FRAPPE_IDS, 16, 1 / 3),
+        ("10 million rows", 10_000_000, ML_10M_IDS, 32, 0),
+    ):
+        split = simulated.ids(bench.size(rows), sizes, bench.size(1_000_000), positives=positives)
+        gibbs, als, sgd = (
+            bench.fit(split, solver, model=FM(rank), on_cpu=False)
+            for solver in (Gibbs(warmup=5, draws=20), ALS(sweeps=5), SGD(epochs=5))
+        )
+        for label, ours in (("Gibbs sweep", gibbs), ("ALS sweep", als), ("SGD epoch", sgd)):
+            times = f"{duration(ours['step'])}, after {duration(ours['compiling'])} of compiling"
+            yield Row(f"{name}, rank {rank}, {label}", times)
+        yield Row(f"{name}, rank {rank}, rows × draws predicted a second", _rate(gibbs))
+
+
+def _rate(result: Result) -> str:
+    return f"{result['rate'] / 1e6:,.1f} million"
+
+
+def _memory(result: Result) -> str:
+    return f"{result['peak_gb']:.2f} GB"

@@ -1,0 +1,51 @@
+"""Simulated data, for shapes that no small real data set has."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from benchmarks.split import Split, hold_out
+
+ML_1M_IDS = (6_040, 3_706)
+ML_10M_IDS = (70_000, 10_700)
+FRAPPE_IDS = (957, 4_082, 7, 7, 2, 3, 2, 9, 80, 233)
+
+
+def ids(
+    rows: int, sizes: tuple[int, ...], test_rows: int = 1000, unseen: float = 0, positives: float = 0
+) -> Split:
+    """Id columns of uneven popularity, and a target from an FM of rank 4 with normal noise.
+
+    Args:
+        rows: the number of training rows, in which every id occurs if there is room.
+        sizes: the number of ids in each column.
+        test_rows: the number of test rows.
+        unseen: the share of each test column that is ids new to training.
+        positives: if not 0, the target is whether a row is in this top share, which makes it a probit.
+    """
+    rng, total = np.random.default_rng(0), rows + test_rows
+    columns, y, pooled = {}, rng.standard_normal(total, "f4"), np.zeros((total, 4), "f4")
+    for field, size in enumerate(min(size, rows) for size in sizes):
+        column = (size * rng.random(total) ** 2).astype(np.int32)
+        column[rng.choice(rows, size, replace=False)] = np.arange(size)
+        column[rows:] += size * (rng.random(test_rows) < unseen)
+        weights = (rng.standard_normal((2 * size, 5), "f4") * (0.7 / len(sizes) ** 0.5))[column]
+        y += weights[:, 0] + (weights[:, 1:] * pooled).sum(1)
+        pooled += weights[:, 1:]
+        columns[f"id{field}"] = column
+    target = y > np.quantile(y, 1 - positives) if positives else y
+    return hold_out(columns, target, np.arange(total) >= rows)
+
+
+def matrix(rows: int, width: int, longest: int = 0, positives: float = 0) -> Split:
+    """Rows of 10 entries, of which the first has `longest` instead. The test rows are the training rows."""
+    size = width // 10
+    table = ids(rows, (size,) * 10, positives=positives)
+    index = np.column_stack(list(table.train.values())) + size * np.arange(10)
+    X = csr_array((np.ones(index.size, "f4"), index.ravel(), 10 * np.arange(rows + 1)), (rows, width))
+    if longest:
+        first = np.zeros((1, width), "f4")
+        first[0, :: width // longest] = (10 / longest) ** 0.5
+        X = vstack([csr_array(first), X[1:]], "csr")
+    return replace(table, train=X, test=X, y_test=table.y)

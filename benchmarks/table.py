@@ -1,0 +1,44 @@
+"""The rows of a Markdown table, each a figure beside its target."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    measure: str
+    jaxfm: str
+    against: str = ""
+    target: str = ""
+    met: bool | None = None
+
+
+Rows = Iterator[Row]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds > 0.999 else f"{1000 * seconds:.3g} ms"
+
+
+def at_most(measure: str, value: float, limit: float, against: str = "") -> Row:
+    return Row(measure, f"{value:.4f}", against, f"≤ {limit:.4f}", bool(value <= limit))
+
+
+def at_least(measure: str, value: float, limit: float, against: str = "") -> Row:
+    return Row(measure, f"{value:.4f}", against, f"≥ {limit:.4f}", bool(value >= limit))
+
+
+def faster(measure: str, seconds: float, peer: str, peer_seconds: float, times: float) -> Row:
+    return ahead(
+        measure, duration(seconds), f"{peer}: {duration(peer_seconds)}", peer_seconds / seconds, times
+    )
+
+
+def ahead(measure: str, ours: str, against: str, ratio: float, times: float) -> Row:
+    return Row(measure, f"{ours} ({ratio:.1f}×)", against, f"≥ {times:g}×", bool(ratio >= times))
+
+
+def markdown(rows: list[Row]) -> str:
+    verdicts = {True: "yes", False: "**no**", None: ""}
+    cells = [("Measure", "jaxfm", "Against", "Target", "Met"), ("---",) * 5]
+    cells += [(*row[:-1], verdicts[row.met]) for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
