@@ -15,7 +15,7 @@ from jaxfm.data.rows import Rows, to_csr
 from jaxfm.models.fm import FM
 from jaxfm.solvers import gibbs
 from jaxfm.solvers.numpyro_model import Fields, checked_fields, checked_target, noise_field_numbers
-from jaxfm.solvers.problem import Problem, without_padding
+from jaxfm.solvers.problem import Problem, Run, without_padding
 from jaxfm.tasks import Binary, Task
 
 
@@ -27,48 +27,23 @@ class GibbsState(NamedTuple):
 
 
 class GibbsKernel(MCMCKernel):
-    """Samples `jaxfm.bayes.model(rows, y, ...)` by the step of `jaxfm.Gibbs`. It takes that model's arguments.
+    """Samples `jaxfm.bayes.model` with these settings, by the step of `jaxfm.Gibbs`.
 
-    The rows are given here and not to `MCMC.run`, because they are laid out on the host once, before
-    NumPyro traces anything. `num_warmup` must be at least 5, unless the run continues from a state.
+    `MCMC.run` takes `rows`, `y` and optionally `weights`. They are laid out on the host, so
+    `jit_model_args` must stay off.
 
     Example:
-        kernel = GibbsKernel(rows, y, model=FM(8), task=Regression(), n_features=n, fields=fields)
-        mcmc = MCMC(kernel, num_warmup=50, num_samples=200, num_chains=4, chain_method="sequential")
-        mcmc.run(jax.random.key(0))
+        kernel = GibbsKernel(model=FM(8), task=Regression(), n_features=n, fields=fields)
+        mcmc = MCMC(kernel, num_warmup=50, num_samples=200)
+        mcmc.run(jax.random.key(0), rows, y)
     """
 
-    def __init__(
-        self,
-        rows: Rows | Float[ArrayLike, "rows features"],
-        y: Float[ArrayLike, " rows"],
-        *,
-        model: FM,
-        task: Task,
-        n_features: int,
-        fields: Fields = None,
-        weights: Float[ArrayLike, " rows"] | None = None,
-    ) -> None:
+    def __init__(self, *, model: FM, task: Task, n_features: int, fields: Fields = None) -> None:
         if task == Binary("logit"):
             raise ValueError("GibbsKernel needs the probit link. For logit, run NUTS on jaxfm.bayes.model.")
-        task, numbers = (
-            Binary("probit") if isinstance(task, Binary) else task,
-            checked_fields(n_features, fields),
-        )
-        matrix = (
-            to_csr(rows, n_features) if isinstance(rows, Rows) else csr_array(np.asarray(rows, np.float32))
-        )
-        target = np.asarray(checked_target(y, task, matrix.shape[:1]), np.float64)
-        weight = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
-        if matrix.shape[1] != n_features or not (
-            np.isfinite(matrix.data).all() and np.isfinite(target).all()
-        ):
-            raise ValueError(f"rows must have {n_features} features, and rows and y must be finite.")
-        if weight.shape != target.shape or not (np.isfinite(weight) & (weight > 0)).all():
-            raise ValueError("weights must be one positive number for each row.")
-        names, noisy = tuple(map(str, range(numbers.max() + 1))), noise_field_numbers(task, numbers)
-        problem = Problem(model, task, matrix, target, weight, numbers, names, noisy)
-        self._run, self._n_features = gibbs.Gibbs().prepare(problem), n_features
+        self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task
+        self._fields = checked_fields(n_features, fields)
+        self._run: Run
 
     @property
     def sample_field(self) -> str:
@@ -84,23 +59,49 @@ class GibbsKernel(MCMCKernel):
     def init(
         self, rng_key: PRNGKeyArray, num_warmup: int, init_params: Any, model_args: tuple, model_kwargs: dict
     ) -> GibbsState:
-        if model_args or model_kwargs or init_params is not None:
-            raise ValueError("GibbsKernel holds its data and makes its own start: call mcmc.run(key) alone.")
-        if num_warmup < gibbs.START_SWEEPS:
-            raise ValueError(f"num_warmup must be at least {gibbs.START_SWEEPS}: those sweeps are not exact.")
-        first = self._run.init()
-        return _for_each_chain(partial(self._state, first, jnp.zeros((), "f4")), rng_key)(rng_key)
+        if init_params is not None:
+            raise ValueError("GibbsKernel makes its own start; to continue a run, set post_warmup_state.")
+        with jax.ensure_compile_time_eval():  # parallel chains call this under a trace
+            self._run = gibbs.Gibbs().prepare(self._problem(*model_args, **model_kwargs))
+            first = self._run.init()
+        state = _for_each_chain(partial(self._state, first, jnp.zeros((), "f4")), rng_key)(rng_key)
+        # The first sweeps are not exact, so a short warm-up must not let them through.
+        for _ in range(num_warmup, gibbs.START_SWEEPS):
+            state = self.sample(state, model_args, model_kwargs)
+        return state
 
     def sample(self, state: GibbsState, model_args: tuple, model_kwargs: dict) -> GibbsState:
+        if any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves((model_args, model_kwargs))):
+            raise ValueError("GibbsKernel lays its rows out on the host: use MCMC(jit_model_args=False).")
+        # NumPyro makes the data constants, which XLA would spend minutes folding.
+        data = jax.lax.optimization_barrier(self._run.data)
+
         def advance(state: GibbsState) -> GibbsState:
             key, next_key = jax.random.split(state.rng_key)
-            sampler, figures = self._run.step(key, state.sampler, self._run.data)
+            sampler, figures = self._run.step(key, state.sampler, data)
             return self._state(sampler, figures["loss"], next_key)
 
         return _for_each_chain(advance, state.rng_key)(state)
 
+    def _problem(
+        self,
+        rows: Rows | Float[ArrayLike, "rows features"],
+        y: Float[ArrayLike, " rows"],
+        weights: Float[ArrayLike, " rows"] | None = None,
+    ) -> Problem:
+        fields, task = self._fields, self._task
+        matrix = to_csr(rows, len(fields)) if isinstance(rows, Rows) else csr_array(np.asarray(rows, np.float32))
+        target = np.asarray(checked_target(y, task, matrix.shape[:1]), np.float64)
+        weight = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
+        if matrix.shape[1] != len(fields) or not (np.isfinite(matrix.data).all() and np.isfinite(target).all()):
+            raise ValueError(f"rows must have {len(fields)} features, and rows and y must be finite.")
+        if weight.shape != target.shape or not (np.isfinite(weight) & (weight > 0)).all():
+            raise ValueError("weights must be one positive number for each row.")
+        names = tuple(map(str, range(fields.max() + 1)))
+        return Problem(self._model, task, matrix, target, weight, fields, names, noise_field_numbers(task, fields))
+
     def _state(self, sampler: gibbs.State, loss: Float[Array, ""], key: PRNGKeyArray) -> GibbsState:
-        params, hyper = without_padding(self._run.draw(sampler), self._n_features)
+        params, hyper = without_padding(self._run.draw(sampler), len(self._fields))
         return GibbsState({**params._asdict(), **hyper}, sampler, loss, key)
 
 

@@ -1,5 +1,6 @@
 """The factorization machine (Rendle 2010)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxfm.checks import check_positive, check_whole
+from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
 
+Weights = tuple[Float[Array, "*entries"], Float[Array, "*entries rank"]]
 Sums = TypeVar("Sums")
 
 
@@ -94,8 +97,8 @@ def score(params: FMParams, row: Rows | Float[ArrayLike, " features"]) -> Float[
 
         bias + Σ_i w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j
 
-    The pair sum is ½ (|Σ v x|² − Σ |v x|²), which costs O(rank × entries). An index past the last
-    feature gives NaN.
+    The pair sum is ½ (|Σ v x|² − Σ |v x|²), which costs O(rank × entries). An index that is out of
+    range gives NaN.
 
     >>> params = FMParams(jnp.array(1.0), jnp.array([1.0, 2.0]), jnp.array([[1.0], [3.0]]))
     >>> float(score(params, jnp.array([1.0, 2.0])))
@@ -132,10 +135,26 @@ def pool_alone(
     return Pool(value * (linear[:, None] - 0.5 * value * square), factors[:, None] * value[..., None])
 
 
+def look_up(params: FMParams, index: Int[Array, "*entries"], mode: str = "promise_in_bounds") -> Weights:
+    """Some features' linear weights and factors. By default the indexes must have been checked on the host."""
+    linear, factors = (
+        jnp.asarray(table).at[index].get(mode=mode, wrap_negative_indices=False) for table in params[1:]
+    )
+    return linear, factors
+
+
 def pool_rows(params: FMParams, rows: Rows, mode: str = "promise_in_bounds") -> Pool:
-    """Pool sparse rows. By default their indexes must have been checked on the host."""
-    linear, factors = (jnp.asarray(table).at[rows.index].get(mode=mode) for table in params[1:])
-    return pool(linear, factors, rows.value)
+    return pool(*look_up(params, rows.index, mode), rows.value)
+
+
+def score_chunk(weights_of: Callable[[Int[Array, "..."]], Weights], chunk: Packed) -> Float[Array, " slots"]:
+    """The scores of a packed chunk, without the bias."""
+    index, value = chunk.rows
+    if index.shape[-1] == 2 and chunk.head is None:
+        # A user and an item are the commonest row, and their one product is half the work of pooling.
+        (w, v), (other_w, other_v) = weights_of(index[:, 0]), weights_of(index[:, 1])
+        return value[:, 0] * (w + value[:, 1] * (v * other_v).sum(-1)) + value[:, 1] * other_w
+    return total(join(pool(*weights_of(index), value), chunk.head))
 
 
 def total(pooled: Pool) -> Float[Array, "*rows"]:

@@ -95,17 +95,16 @@ def step(
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope
     shift = (weight * -slope).sum() / usage.total_weight if model.bias else 0
-    working = Working(target - shift, weight)
+    working = Working(target - shift, jnp.sqrt(weight))
 
     def solve(block: Block, carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
         params, cache = carry
         theta = sweep.read(model, params, block)
-        gram, gradient = sweep.gather_evidence(model, plan, working, params, cache, block)
+        gram, moment = sweep.gather_evidence(model, plan, working, params, cache, block)
         l2 = prior.of(usage.fields[block.features], usage.mass[block.features])[:, int(not model.linear) :]
         precision = gram + np.eye(theta.shape[1], dtype="f4") * (l2[:, None] + _DAMPING)
-        return sweep.write(
-            model, params, block, theta + sweep.gaussian_step(precision, gradient - l2 * theta)
-        ), cache
+        solved = sweep.draw_gaussian(precision, moment + _DAMPING * theta, theta)
+        return sweep.write(model, params, block, solved), cache
 
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
         params, cache = sweep.over_blocks(plan, carry[0], stage, solve, carry)

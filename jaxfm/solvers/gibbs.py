@@ -17,7 +17,7 @@ from jaxfm.solvers.plan import Plan, padded_features
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
-from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal, ordinal
+from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
 
 OVERRELAXATION = -0.8
 FIXED_PRIOR_SWEEPS = 2  # overrelaxation stalls from a random start, so these find a good one first
@@ -123,7 +123,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     drawn = variates.normals(
         key,
         bias=(),
-        cuts=(max(len(state.cutpoints), 1) + 3,),
+        cuts=(max(len(state.cutpoints), 1) + 4,),
         gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
         precision=(n_fields, k, k),
         mean=(n_fields, k),
@@ -155,7 +155,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         state = _draw_id_weights(state, data, target - state.params.bias - score, drawn)
     weight = training.weight * state.noise_precision * _id_weights(state, data)
     if model.bias and task is not Ordinal:
-        bias = draw_bias(model, Working(target - score, weight), drawn["bias"])
+        bias = draw_bias(model, target - score, weight, drawn["bias"])
         state = state._replace(params=state.params._replace(bias=bias))
 
     moments = hierarchy.field_moments(
@@ -164,15 +164,15 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     learned = hierarchy.draw(model, state.hierarchy, moments, prior_gammas, drawn)
     state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
     state = _draw_features(
-        model, training.plan, Working(target - state.params.bias, weight), state, cache, drawn
+        model, training.plan, Working(target - state.params.bias, jnp.sqrt(weight)), state, cache, drawn
     )
     return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
 
 
-def draw_bias(model: FM, working: Working, normal: Float[Array, ""]) -> Float[Array, ""]:
+def draw_bias(model: FM, target: Float[Array, " slots"], weight: Float[Array, " slots"], normal: Float[Array, ""]) -> Float[Array, ""]:
     """bias ~ N(Σ weight · target / A, 1 / A), where A = Σ weight + 1 / prior.bias²."""
-    precision = working.weight.sum() + model.prior.bias**-2
-    return ((working.weight * working.target).sum() + jnp.sqrt(precision) * normal) / precision
+    precision = weight.sum() + model.prior.bias**-2
+    return ((weight * target).sum() + jnp.sqrt(precision) * normal) / precision
 
 
 def as_draw(task: type[Task], state: State) -> Draw:
@@ -199,26 +199,27 @@ def _draw_features(
 
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None, Hierarchy]) -> tuple:
         params, cache, prior = carry
-        field = plan.stages.field[stage]
-        mean, precision = prior.mean[field], prior.precision[field]
-        overrelaxation = jnp.where(plan.stages.has_rows[stage] & ~is_fixed, OVERRELAXATION, 0)
+        field, has_rows, is_whole_field = (sweep.pick(part, stage) for part in plan.stages)
+        mean, precision, scale = (sweep.pick(part, field) for part in prior[:3])
+        overrelaxation = jnp.where(has_rows & ~is_fixed, OVERRELAXATION, 0)
 
         def draw_block(block: Block, carry: tuple[FMParams, Evidence]) -> tuple[FMParams, Evidence]:
             params, whole = carry
-            theta = sweep.read(model, params, block)
-            gram, gradient = sweep.gather_evidence(model, plan, working, params, cache, block)
-            normals = jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features))
-            pull = sweep.matmul(theta - mean, precision)
-            move = sweep.gaussian_step(gram + precision, gradient - pull, normals, overrelaxation)
-            part = hierarchy.field_evidence(
-                Evidence(gram, gradient - sweep.apply(gram, move)), theta + move - mean
+            evidence = sweep.gather_evidence(model, plan, working, params, cache, block)
+            theta = sweep.draw_gaussian(
+                evidence.gram + precision,
+                evidence.moment + sweep.apply(precision, mean),
+                sweep.read(model, params, block),
+                jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features)),
+                overrelaxation,
             )
-            return sweep.write(model, params, block, theta + move), jax.tree.map(jnp.add, whole, part)
+            whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean))
+            return sweep.write(model, params, block, theta), whole
 
         nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
         params, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, nothing))
-        move = hierarchy.draw_field_move(outer, mean, prior.scale[field], whole, drawn["field_move"][field])
-        shift, stretch = jnp.where(plan.stages.is_whole_field[stage] & ~is_fixed, move, 0)
+        move = hierarchy.draw_field_move(outer, mean, scale, whole, sweep.pick(drawn["field_move"], field))
+        shift, stretch = jnp.where(is_whole_field & ~is_fixed, move, 0)
 
         def move_block(block: Block, params: FMParams) -> FMParams:
             theta = sweep.read(model, params, block)
@@ -244,18 +245,17 @@ def _draw_probit(
     drawn: dict[str, Array],
 ) -> tuple[State, Float[Array, ""]]:
     """Move the cut points with the latents' ranks held, then the latents. Also returns the deviance."""
-    training, bias, is_starting = data.training, state.params.bias, state.sweeps < START_SWEEPS
+    training, bias, is_ordinal = data.training, state.params.bias, task is Ordinal
     probit = latents.Probit(score, jnp.sqrt(_id_weights(state, data)), training.y, training.weight > 0)
-    cuts = state.cutpoints if task is Ordinal else -bias[None]
-    rank = normal.rank(*probit.bounds(cuts), (state.latent - bias - score) * probit.root)
-    moved, log_likelihood = latents.draw_cuts(probit, cuts, model.prior.bias, drawn["cuts"], is_starting)
-    if task is Ordinal:
-        cuts, state = moved, state._replace(cutpoints=moved)
-    elif model.bias:
-        cuts, state = moved, state._replace(params=state.params._replace(bias=-moved[0]))
+    cuts, is_starting = state.cutpoints if is_ordinal else -bias[None], state.sweeps < START_SWEEPS
+    move = latents.draw_cuts(probit, cuts, model.prior.bias, drawn["cuts"], is_starting, is_ordinal or model.bias)
     overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, OVERRELAXATION)
-    latent = state.params.bias + latents.draw_latents(probit, cuts, rank, drawn["latent"], overrelaxation)
-    return state._replace(latent=latent), -2 * log_likelihood.sum()
+    latent = latents.draw_latents(probit, move, state.latent - bias, drawn["latent"], overrelaxation)
+    if is_ordinal:
+        state = state._replace(cutpoints=move.cuts, latent=latent)
+    else:
+        state = state._replace(params=state.params._replace(bias=-move.cuts[0]), latent=latent - move.cuts[0])
+    return state, -2 * (training.weight * move.before.log_mass).sum()
 
 
 def _draw_id_weights(

@@ -6,6 +6,7 @@ after Huang and Wand (2013). τ is fixed for the linear weight; the factors of a
 learned, so that many fields do not add up to a wild prior on their interactions.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers.plan import Plan
-from jaxfm.solvers.sweep import Block, Evidence, apply, gaussian_step, matmul, over_blocks, read
+from jaxfm.solvers.sweep import ROUNDING, Block, Evidence, apply, draw_gaussian, matmul, over_blocks, pick, read
 from jaxfm.solvers.variates import exponential
 
 
@@ -55,11 +56,11 @@ def field_moments(
     """Features without rows stay out: they would only echo the prior back and slow it down."""
 
     def visit(stage: Int[Array, ""], moments: Moments) -> Moments:
-        field = plan.stages.field[stage]
+        field = pick(plan.stages.field, stage)
 
         def add(block: Block, sums: Moments) -> Moments:
-            counted = block.is_real & plan.stages.has_rows[stage]
-            d = jnp.where(counted[:, None], read(model, params, block) - mean[field], 0)
+            counted = block.is_real & pick(plan.stages.has_rows, stage)
+            d = jnp.where(counted[:, None], read(model, params, block) - pick(mean, field), 0)
             return Moments(
                 count, sums.first.at[field].add(d.sum(0)), sums.second.at[field].add(matmul(d.T, d))
             )
@@ -91,11 +92,13 @@ def draw_precision(
     """Λ ~ Wishart(ν + k − 1 + n, (ν diag(s²) + Σ d dᵀ)⁻¹), by Bartlett's decomposition."""
     identity = np.eye(gammas.shape[-1], dtype=np.float32)
     scatter = (
-        moments.second * (1 + 2e-6 * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
+        moments.second * (1 + ROUNDING * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
     )
     bartlett = jnp.tril(noise, -1) + identity * jnp.sqrt(2 * gammas)[..., None]
     lower = lax.linalg.cholesky(scatter, symmetrize_input=False)
-    root = lax.linalg.triangular_solve(lower, bartlett, left_side=True, lower=True, transpose_a=True)
+    # A column at a time: a whole matrix would wake OpenBLAS's threads, which then spin against XLA's.
+    solve = partial(lax.linalg.triangular_solve, lower, left_side=True, lower=True, transpose_a=True)
+    root = jnp.moveaxis(lax.map(solve, jnp.moveaxis(bartlett, -1, 0)), 0, -1)
     return matmul(root, root.mT)
 
 
@@ -113,8 +116,8 @@ def draw_mean(
     """μ ~ N(A⁻¹ Λ Σ θ, A⁻¹), where A = n Λ + diag(1 / τ²)."""
     outer = outer_scales(model, old.factor_scale) ** -2
     precision = moments.count[:, None, None] * old.precision + jnp.diag(outer)
-    gradient = apply(old.precision, moments.first) - outer * old.mean
-    return old.mean + gaussian_step(precision, gradient, noise)
+    moment = apply(old.precision, moments.first + moments.count[:, None] * old.mean)
+    return draw_gaussian(precision, moment, old.mean, noise)
 
 
 def draw_factor_scale(
@@ -122,22 +125,26 @@ def draw_factor_scale(
 ) -> Float[Array, ""]:
     """p(τ) ∝ τ⁻ᵐ exp(−S / 2τ²) HalfNormal(τ), where S sums the squares of the factors' m means and scales.
 
-    A Metropolis step proposes from 1 / τ² ~ Gamma(m / 2, S / 2), which is nearly that.
+    A Metropolis step proposes 1 / τ² from a Gamma of shape m / 2 that has about the same mode.
     """
     if not model.rank:
         return old.factor_scale
     squares = (old.mean**2 + old.scale**2)[:, int(model.linear) :].sum()
-    current, proposed = old.factor_scale, jnp.sqrt(squares / (2 * gamma))
-    log_ratio = jnp.log(proposed / current) - (proposed**2 - current**2) / (2 * model.prior.factors**2)
+    m, variance = 2 * len(old.mean) * model.rank, model.prior.factors**2
+    matched = 2 * squares / (1 + jnp.sqrt(1 + 4 * squares / (variance * m**2)))
+    current, proposed = old.factor_scale, jnp.sqrt(matched / (2 * gamma))
+    log_ratio = jnp.log(proposed / current) - (proposed**2 - current**2) / (2 * variance)
+    log_ratio -= (squares - matched) / 2 * (proposed**-2 - current**-2)
     return jnp.where(-exponential(noise) < log_ratio, proposed, current)
 
 
 def field_evidence(evidence: Evidence, deviation: Float[Array, "block k"]) -> Evidence:
-    """What a block's rows say about moving all its features to θ + shift + stretch ∘ (θ − μ)."""
-    left = evidence.gram * deviation[:, :, None]
-    plain, mixed, both = evidence.gram.sum(0), left.sum(0), (left * deviation[:, None]).sum(0)
-    gradient = jnp.concatenate([evidence.gradient, evidence.gradient * deviation], axis=1).sum(0)
-    return Evidence(jnp.block([[plain, mixed.T], [mixed, both]]), gradient)
+    """What a block's rows say about (m, c) if every θ were m + c ∘ deviation."""
+    # As a matrix product, since XLA is several times slower at such a sum of broadcast products.
+    right = jnp.swapaxes(evidence.gram * deviation[:, None], 0, 1)
+    mixed, both = matmul(jnp.stack([jnp.ones_like(deviation.T), deviation.T], axis=1), right).swapaxes(0, 1)
+    moment = jnp.concatenate([evidence.moment, evidence.moment * deviation], axis=1).sum(0)
+    return Evidence(jnp.block([[evidence.gram.sum(0), mixed], [mixed.T, both]]), moment)
 
 
 def draw_field_move(
@@ -153,8 +160,8 @@ def draw_field_move(
     moves a field whose features each have little data, where the conditionals above crawl.
     """
     precision = evidence.gram + jnp.diag(jnp.concatenate([outer**-2, (scale / outer) ** 2]))
-    gradient = evidence.gradient - jnp.concatenate([mean / outer**2, (scale / outer) ** 2])
-    return gaussian_step(precision, gradient, noise).reshape(2, -1)
+    current = jnp.concatenate([mean, jnp.ones_like(mean)])
+    return (draw_gaussian(precision, evidence.moment, current, noise) - current).reshape(2, -1)
 
 
 def moved(
@@ -164,6 +171,6 @@ def moved(
     ratio = 1 + stretch
     return old._replace(
         mean=old.mean.at[field].add(shift),
-        precision=old.precision.at[field].set(old.precision[field] / jnp.outer(ratio, ratio)),
-        scale=old.scale.at[field].set(old.scale[field] * abs(ratio)),
+        precision=old.precision.at[field].set(pick(old.precision, field) / jnp.outer(ratio, ratio)),
+        scale=old.scale.at[field].set(pick(old.scale, field) * abs(ratio)),
     )

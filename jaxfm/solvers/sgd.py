@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
-from jaxfm.models.fm import FM, FMParams, join, pool_rows, total
+from jaxfm.models.fm import FM, FMParams, look_up, score_chunk
 from jaxfm.solvers import penalty, rowwise
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
@@ -133,7 +133,7 @@ def step(
 
     def objective(params: FMParams, batch: Batch, l2: Float[Array, "touched k"]) -> tuple[Array, Array]:
         params = jax.tree.map(lambda free, part: part if free else lax.stop_gradient(part), is_free, params)
-        score = total(join(pool_rows(params, batch.packed.rows), batch.packed.head))
+        score = score_chunk(partial(look_up, params), batch.packed)
         deviance = batch.weight @ task.deviance(params.bias, score, batch.y)
         curvature = batch.weight @ penalty.derivatives(task, params.bias, score, batch.y)[2]
         size = (l2[:, 0] * params.linear**2).sum() + (l2[:, 1:] * params.factors**2).sum()

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
-from jaxfm.models.fm import FM, FMParams, Pool, join, pool_alone, pool_rows, total
+from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, total
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
 
@@ -26,7 +26,7 @@ Carry = TypeVar("Carry")
 # Accelerators round matrix products to a few digits unless asked not to.
 matmul = partial(jnp.matmul, precision="highest")
 _CHECKED = "promise_in_bounds"  # the plan was made on the host
-_ROUNDING = 2e-6
+ROUNDING = 2e-6
 
 
 class Training(NamedTuple):
@@ -42,7 +42,7 @@ class Working(NamedTuple):
     """The weighted least-squares problem of one sweep. The bias is already taken from the target."""
 
     target: Float[Array, " slots"]
-    weight: Float[Array, " slots"]
+    root: Float[Array, " slots"]  # of each row's weight
 
 
 class Cache(NamedTuple):
@@ -55,16 +55,17 @@ class Cache(NamedTuple):
 class Block(NamedTuple):
     """Some features of one stage. Padding points to the tables' spare last row."""
 
-    number: Int[Array, ""]
     features: Int[Array, " block"]
     is_real: Bool[Array, " block"]
+    first_position: Int[Array, ""]
+    tiles: tuple[Int[Array, ""], Int[Array, ""]]  # the first, and one past the last
 
 
 class Evidence(NamedTuple):
     """What the rows say about each feature of a block."""
 
     gram: Float[Array, "block k k"]  # Σ weight h hᵀ
-    gradient: Float[Array, "block k"]  # Σ weight h residual, at the current θ
+    moment: Float[Array, "block k"]  # Σ weight h rest, where rest is the target less the other features' score
 
 
 def lay_out(problem: Problem) -> tuple[Training, Int[np.ndarray, " rows"]]:
@@ -81,8 +82,10 @@ def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Arr
     """Every slot's score without the bias. Starting each sweep here stops rounding errors from piling up."""
 
     def chunk(part: Packed) -> tuple[Float[Array, " slots"], Pool | None]:
+        if plan.tiles.partners is not None:
+            return score_chunk(partial(look_up, params), part), None
         pooled = join(pool_rows(params, part.rows), part.head)
-        return total(pooled), pooled if plan.tiles.partners is None else None
+        return total(pooled), pooled
 
     scores, pools = jax.tree.map(lambda part: lax.collapse(part, 0, 2), lax.map(chunk, packed))
     return scores, None if pools is None else Cache(pools, params)
@@ -95,12 +98,12 @@ def over_blocks(
     spare = len(params.linear) - 1
 
     def visit(number: Int[Array, ""], carry: Carry) -> Carry:
-        first, end = plan.first_position[number], plan.first_position[number + 1]
-        is_real = first + jnp.arange(plan.block_size) < end
-        features = jnp.where(is_real, lax.dynamic_slice_in_dim(plan.order, first, plan.block_size), spare)
-        return body(Block(number, features, is_real), carry)
+        (first, end), tiles = (_pair(starts, number) for starts in (plan.first_position, plan.first_tile))
+        is_real = first + jnp.arange(plan.block_size, dtype="i4") < end
+        features = jnp.where(is_real, _slice(plan.order, first, plan.block_size), spare)
+        return body(Block(features, is_real, first, tiles), carry)
 
-    return lax.fori_loop(plan.first_block[stage], plan.first_block[stage + 1], visit, carry)
+    return lax.fori_loop(*_pair(plan.first_block, stage), visit, carry)
 
 
 def read(model: FM, params: FMParams, block: Block) -> Float[Array, "block k"]:
@@ -111,9 +114,9 @@ def read(model: FM, params: FMParams, block: Block) -> Float[Array, "block k"]:
 
 def write(model: FM, params: FMParams, block: Block, theta: Float[Array, "block k"]) -> FMParams:
     theta = jnp.where(block.is_real[:, None], theta, 0)
-    factors = params.factors.at[block.features].set(theta[:, int(model.linear) :], mode=_CHECKED)
+    factors = params.factors.at[block.features].set(theta[:, int(model.linear) :], mode=_CHECKED, wrap_negative_indices=False)
     linear = (
-        params.linear.at[block.features].set(theta[:, 0], mode=_CHECKED) if model.linear else params.linear
+        params.linear.at[block.features].set(theta[:, 0], mode=_CHECKED, wrap_negative_indices=False) if model.linear else params.linear
     )
     return params._replace(linear=linear, factors=factors)
 
@@ -121,54 +124,57 @@ def write(model: FM, params: FMParams, block: Block, theta: Float[Array, "block 
 def gather_evidence(
     model: FM, plan: Plan, working: Working, params: FMParams, cache: Cache | None, block: Block
 ) -> Evidence:
-    """Sum the block's Gram matrices and gradients over its tiles."""
+    """Sum the block's Gram matrices and moments over its tiles."""
     size, rank = plan.block_size, model.rank
 
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        others = _pool_others(plan, tiles, params, cache)
-        # Products at the bare rank, with the intercept's parts beside them, suit vector units best.
-        q = lax.optimization_barrier(others.factors)
-        weighted = take(working.weight, tiles.slot) * tiles.value
-        rest = take(working.target, tiles.slot) - total(Pool(others.own, q))
-        margins = jnp.stack([weighted * tiles.value, weighted * rest], axis=1)
+        root = take(working.root, tiles.slot)
+        h, others_score = _design(plan, tiles, root * tiles.value, params, cache)
+        # Products at the bare rank, with the linear weight's parts beside them, suit vector units best.
+        margins = jnp.stack([tiles.value, take(working.target, tiles.slot) - others_score], axis=1) * root[:, None]
         # Without the barrier XLA folds the transpose into a slower product that runs on one thread.
-        left = lax.optimization_barrier((q * (weighted * tiles.value)[..., None]).mT)
-        parts = matmul(left, q), matmul(margins, q), margins.sum(-1)
-        owner = jnp.where(is_inside, tiles.position - plan.first_position[block.number], size)
-        return tuple(whole.at[owner].add(part, mode="drop") for whole, part in zip(sums, parts, strict=True))
+        parts = matmul(lax.optimization_barrier(h.mT), h), matmul(margins, h), (margins * margins[:, :1]).sum(-1)
+        owner = jnp.where(is_inside, tiles.position - block.first_position, size)
+        return tuple(
+            whole.at[owner].add(part, mode="drop", wrap_negative_indices=False)
+            for whole, part in zip(sums, parts, strict=True)
+        )
 
     zeros = jnp.zeros((size, rank, rank), "f4"), jnp.zeros((size, 2, rank), "f4"), jnp.zeros((size, 2), "f4")
-    square, edges, corners = _over_chunks(plan, block.number, block.number + 1, add, zeros)
-    gram, moment = square, edges[:, 1]
-    if model.linear:
-        top, moment = jnp.concatenate([corners[..., None], edges], axis=2).swapaxes(0, 1)
-        gram = jnp.concatenate(
-            [top[:, None], jnp.concatenate([edges[:, 0, :, None], square], axis=2)], axis=1
-        )
-    return Evidence(gram, moment - apply(gram, read(model, params, block)))
+    square, edges, corners = _over_chunks(plan, *block.tiles, add, zeros)
+    if not model.linear:
+        return Evidence(square, edges[:, 1])
+    edges = jnp.concatenate([corners[..., None], edges], axis=2)
+    is_edge = np.arange(rank + 1) == 0
+    gram = jnp.where(is_edge, edges[:, 0, :, None], jnp.pad(square, [(0, 0), (1, 0), (1, 0)]))
+    return Evidence(jnp.where(is_edge[:, None], edges[:, :1], gram), edges[:, 1])
 
 
 def apply(matrix: Float[Array, "*batch k k"], vector: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
     return (matrix * vector[..., None, :]).sum(-1)
 
 
-def gaussian_step(
+def draw_gaussian(
     precision: Float[Array, "*batch k k"],
-    gradient: Float[Array, "*batch k"],
+    moment: Float[Array, "*batch k"],
+    current: Float[Array, "*batch k"] | float,
     noise: Float[Array, "*batch k"] | float = 0.0,
     overrelaxation: Float[Array, ""] | float = 0.0,
 ) -> Float[Array, "*batch k"]:
-    """The move from θ to a draw from N(θ + A⁻¹ g, A⁻¹), given the log density's gradient g and precision A.
+    """A draw from N(m, A⁻¹), given the precision A and the moment A m. Without `noise` it is the mean.
 
-    Without `noise` it is the move to the mean. With overrelaxation ρ < 0 the draw lands on the far side of
-    the mean, m + ρ (θ − m) + √(1 − ρ²) ε, which keeps the same distribution (Adler 1981).
+    With overrelaxation ρ < 0 the draw lands on the far side of the mean from the `current` value θ, at
+    m + ρ (θ − m) + √(1 − ρ²) ε, which keeps the same distribution (Adler 1981).
     """
-    # Float32 sums of many rows can be indefinite at the level of their rounding.
-    identity = np.eye(precision.shape[-1], dtype=np.float32)
-    lower = lax.linalg.cholesky(precision * (1 + _ROUNDING * identity), symmetrize_input=False)
+    # Float32 sums of many rows can be indefinite at the level of their rounding. This much more precision,
+    # centred on the current value, pulls towards nothing.
+    is_diagonal = np.eye(precision.shape[-1], dtype=bool)
+    moment = moment + ROUNDING * jnp.diagonal(precision, axis1=-2, axis2=-1) * current
+    # The matrix is symmetric, and its transpose already has the layout that LAPACK wants.
+    lower = lax.linalg.cholesky((precision * np.float32(1 + ROUNDING * is_diagonal)).mT, symmetrize_input=False)
     solve = partial(lax.linalg.triangular_solve, lower, left_side=True, lower=True)
-    whitened = (1 - overrelaxation) * solve(gradient) + jnp.sqrt(1 - overrelaxation**2) * noise
-    return solve(whitened, transpose_a=True)
+    whitened = (1 - overrelaxation) * solve(moment) + jnp.sqrt(1 - overrelaxation**2) * noise
+    return overrelaxation * current + solve(whitened, transpose_a=True)
 
 
 def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array, ""]) -> Cache | None:
@@ -180,18 +186,19 @@ def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array,
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], pools: Pool) -> Pool:
         tiles = tiles._replace(value=tiles.value * is_inside[:, None])
         return jax.tree.map(
-            lambda whole, new, old: whole.at[tiles.slot].add(new - old, mode=_CHECKED),
+            lambda whole, new, old: whole.at[tiles.slot].add(new - old, mode=_CHECKED, wrap_negative_indices=False),
             *(pools, _pool_own(plan, tiles, params), _pool_own(plan, tiles, before)),
         )
 
     def copy(block: Block, copied: FMParams) -> FMParams:
         tables = (
-            old.at[block.features].set(take(new, block.features), mode=_CHECKED)
+            old.at[block.features].set(take(new, block.features), mode=_CHECKED, wrap_negative_indices=False)
             for old, new in zip(copied[1:], params[1:], strict=True)
         )
         return FMParams(copied.bias, *tables)
 
-    pools = _over_chunks(plan, plan.first_block[stage], plan.first_block[stage + 1], add, cache.pools)
+    first, end = (pick(plan.first_tile, block) for block in _pair(plan.first_block, stage))
+    pools = _over_chunks(plan, first, end, add, cache.pools)
     # The barrier orders the copy after the reads above, so that XLA makes it in place.
     pools, before = lax.optimization_barrier((pools, before))
     return Cache(pools, over_blocks(plan, params, stage, copy, before))
@@ -206,28 +213,38 @@ def sum_by_feature(plan: Plan, values: Float[Array, " slots"], n_features: int) 
 
 def _over_chunks(
     plan: Plan,
-    first_block: Int[Array, ""],
-    end_block: Int[Array, ""],
+    first: Int[Array, ""],
+    end: Int[Array, ""],
     body: Callable[[Tiles, Bool[Array, " chunk"], Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    first, end, size = plan.first_tile[first_block], plan.first_tile[end_block], plan.chunk_size
+    size = plan.chunk_size
 
-    def visit(number: Int[Array, ""], carry: Carry) -> Carry:
-        start = first + number * size
-        tiles = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, start, size), plan.tiles)
-        return body(tiles, start + jnp.arange(size) < end, carry)
+    def visit(loop: tuple[Int[Array, ""], Carry]) -> tuple[Int[Array, ""], Carry]:
+        start, carry = loop
+        tiles = jax.tree.map(lambda part: _slice(part, start, size), plan.tiles)
+        return start + size, body(tiles, start + jnp.arange(size, dtype="i4") < end, carry)
 
-    return lax.fori_loop(0, lax.div(end - first + size - 1, jnp.int32(size)), visit, carry)
+    return lax.while_loop(lambda loop: loop[0] < end, visit, (first, carry))[1]
 
 
-def _pool_others(plan: Plan, tiles: Tiles, params: FMParams, cache: Cache | None) -> Pool:
-    """For each entry, the pool of the rest of its row."""
-    if cache is None:
+def _design(
+    plan: Plan, tiles: Tiles, scale: Float[Array, "chunk tile"], params: FMParams, cache: Cache | None
+) -> tuple[Float[Array, "chunk tile rank"], Float[Array, "chunk tile"]]:
+    """For each entry, `scale` times Σ v x over the rest of its row, and the score of that rest."""
+    if cache is not None:
+        own = _pool_own(plan, tiles, params)
+        others = jax.tree.map(lambda whole, part: take(whole, tiles.slot) - part, cache.pools, own)
+    else:
         assert tiles.partners is not None
-        return pool_rows(params, tiles.partners)
-    own = _pool_own(plan, tiles, params)
-    return jax.tree.map(lambda whole, part: take(whole, tiles.slot) - part, cache.pools, own)
+        index, value = tiles.partners
+        if index.shape[-1] == 1:  # a lone partner has no pairs of its own
+            linear, factors = (take(table, index[..., 0]) for table in params[1:])
+            return factors * (scale * value[..., 0])[..., None], linear * value[..., 0]
+        others = pool_rows(params, tiles.partners)
+    # Taking the square from the scaled sums saves a pass over the unscaled ones.
+    h = others.factors * scale[..., None]
+    return h, others.own + 0.5 * (h * h).sum(-1) / jnp.maximum(scale**2, 1e-30)
 
 
 def _pool_own(plan: Plan, tiles: Tiles, params: FMParams) -> Pool:
@@ -238,3 +255,17 @@ def _pool_own(plan: Plan, tiles: Tiles, params: FMParams) -> Pool:
 
 def take(table: Array, index: Int[Array, "..."]) -> Array:
     return table.at[index].get(mode=_CHECKED, wrap_negative_indices=False)
+
+
+def pick(table: Array, index: Int[Array, ""]) -> Array:
+    """`table[index]` without the test for a negative index, as each such test is a kernel to compile."""
+    return _slice(table, index, 1)[0]
+
+
+def _pair(starts: Int[Array, " runs"], run: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    first, end = _slice(starts, run, 2)
+    return first, end
+
+
+def _slice(table: Array, start: Int[Array, ""], size: int) -> Array:
+    return lax.dynamic_slice_in_dim(table, start, size, allow_negative_indices=False)

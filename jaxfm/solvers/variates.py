@@ -5,10 +5,12 @@ compiling, and `jax.random.gamma` a whole second.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -19,7 +21,9 @@ GAMMA_NOISE = (3, _TRIALS)
 def normals(key: PRNGKeyArray, **shapes: tuple[int, ...]) -> dict[str, Float[Array, "..."]]:
     """Independent standard normal arrays of the named shapes."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    parts = jnp.split(jax.random.normal(key, (int(ends[-1]),), jnp.float32), ends[:-1])
+    draw = partial(jax.random.normal, key, (int(ends[-1]),), jnp.float32)
+    # A branch that XLA cannot see through, or it would compile the transform again into every consumer.
+    parts = jnp.split(lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4")), ends[:-1])
     return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
@@ -36,10 +40,8 @@ def gamma(shape: Float[Array, " n"], noise: Float[Array, "3 trials n"]) -> Float
     direct = jnp.log1p(t) - t + t**2 / 2 - t**3 / 3
     series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t / 8))))
     accepted = (t > -1) & (-exponential(noise[1:]) < 3 * d * jnp.where(abs(t) < 0.1, series, direct))
-    chosen = jnp.zeros_like(d)
-    for trial in range(_TRIALS):
-        chosen = jnp.where(accepted[trial], t[trial], chosen)
-    return d * (1 + chosen) ** 3
+    first = jnp.take_along_axis(t, accepted.argmax(0)[None], axis=0, mode="promise_in_bounds")[0]
+    return d * (1 + first) ** 3
 
 
 def gammas(shapes: list[Float[Array, "..."]], noise: Float[Array, "3 trials n"]) -> list[Float[Array, "..."]]:
