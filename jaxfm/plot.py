@@ -206,7 +206,8 @@ def _unit(fitted: Fitted) -> str:
 
 def _least_level(task: Regression, belief: Belief, y: Array, _: None) -> Float[Array, " rows"]:
     """The level from which `interval` covers y. Clipping brings the mass beyond a bound onto it."""
-    below, (low, high) = normal.cdf((y - belief.score) / belief.spread).mean(0), belief.levels
+    below = normal.cdf((y - belief.score) / belief.spread).mean(0)
+    low, high = belief.levels if len(belief.levels) else (-jnp.inf, jnp.inf)
     level = jnp.maximum((2 * below - 1) * (y > low), (1 - 2 * below) * (y < high))
     return jnp.where((low <= y) & (y <= high), level, 1)
 

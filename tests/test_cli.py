@@ -39,8 +39,8 @@ def make_frame():
 FRAME = make_frame()
 
 
-def fit_in_python(X, y, **options):
-    return jaxfm.fit(X, y, model=jaxfm.FM(rank=2), solver=jaxfm.Gibbs(warmup=10, draws=4), **options)
+def fit_in_python(X, y, draws=4, **options):
+    return jaxfm.fit(X, y, model=jaxfm.FM(rank=2), solver=jaxfm.Gibbs(warmup=10, draws=draws), **options)
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +139,70 @@ def test_libsvm(run, tmp_path):
     assert "needs libsvm text" in run("predict new train.csv").err
 
 
+def test_an_interval_follows_the_prediction(run, fitted):
+    result = run("predict model train.csv --interval 0.8")
+    header, *lines = result.out.splitlines()
+    assert header == "P(liked=yes),low,high"
+    expected = jaxfm.predict(fitted, FRAME), *jaxfm.interval(fitted, FRAME, 0.8)
+    np.testing.assert_allclose(np.loadtxt(lines, delimiter=",").T, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("labels", "option"), [((1, 2, 3), ""), (("1", "2", "3+"), "--labels 1,2,3+")])
+def test_ordinal_with_chains_and_noise_by(run, labels, option):
+    frame = FRAME.assign(liked=np.array(labels)[np.digitize(FRAME.price, [-0.5, 0.5])])
+    frame.to_csv("train.csv", index=False)
+    result = run(f"{FIT} --task ordinal {option} --chains 2 --noise-by USER --out new")
+    assert (result.status, result.err) == (0, "")
+    fitted = jaxfm.load("new")
+    assert (fitted.task, fitted.chains) == (jaxfm.Ordinal("user", labels), 2)
+    figures = json.loads(run("evaluate new train.csv --json").out)
+    assert figures == pytest.approx(jaxfm.evaluate(fitted, frame))
+
+
+def test_noise_by_alone_means_a_regression(run, monkeypatch, fitted):
+    tasks = []
+    monkeypatch.setattr(jaxfm, "fit", lambda *_, task, **__: tasks.append(task) or fitted)
+    run("fit train.csv --target price --categorical user,item --noise-by user,item --out new")
+    assert tasks == [jaxfm.Regression(noise_by=["user", "item"])]
+
+
+def test_inspect_prints_what_the_library_does(run):
+    fitted = fit_in_python(FRAME, "liked", categorical=["user", "item"], draws=12)
+    jaxfm.save(fitted, "model")
+    result = run("inspect model")
+    assert (result.status, result.err) == (0, "")
+    for part in (fitted, jaxfm.diagnose(fitted), jaxfm.interactions(fitted, 10)):
+        assert str(part) in result.out
+
+
+def test_inspect_saves_the_pictures_that_apply(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert run("inspect model --plots new/all --data train.csv").status == 0
+    names = {"calibration", "embeddings", "field_strength", "learning_curve", "traces"}
+    assert {path.stem for path in (tmp_path / "new/all").glob("*.png")} == names
+
+    jaxfm.save(jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(2), np.ones((2, 0)))), "point")
+    result = run("inspect point --plots none")
+    assert (result.status, result.out.count("Skipped"), os.listdir("none")) == (0, 4, [])
+    assert "Convergence" not in result.out
+
+
+def test_names_cannot_drive_the_terminal(run):
+    encoder = jaxfm.encoder({"a\x1b[2J": ["x\ny", "z\r"], "b": ["p", "q"]})
+    jaxfm.save(jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(4), np.arange(4.0)[:, None]), encoder), "odd")
+    out = run("inspect odd").out
+    assert r"a\x1b[2J: id" in out and r"a\x1b[2J=x\ny" in out and r"=z\r" in out
+
+
+def test_a_date_column_refuses_serial_numbers(run, tmp_path):
+    encoder = jaxfm.encoder({"day": np.array(["2024-01-01", "2024-01-03"], "datetime64[D]")})
+    jaxfm.save(jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(1), np.ones((1, 0))), encoder), "dated")
+    (tmp_path / "dates.csv").write_text("day\n2024-01-03\n")
+    (tmp_path / "serials.csv").write_text("day\n45294\n")
+    assert_predicts(run("predict dated dates.csv"), [1])
+    assert "'day' held dates in training" in run("predict dated serials.csv").err
+
+
 def test_a_file_without_rows_gives_only_the_header(run):
     FRAME[:0].to_csv("empty.csv", index=False)
     assert run("predict model empty.csv") == (0, "P(liked=yes)\n", "")
@@ -175,6 +239,20 @@ def test_a_warning_is_one_line(run):
         (f"{FIT} --out ./train.csv", "is also an input"),
         (f"{FIT} --out /dev/null", "--out /dev/null is not a regular file"),
         (f"{FIT} --out absent/model", "cannot be written"),
+        (f"{FIT} --chains 0 --out model", "--chains must be"),
+        (f"{FIT} --task ordinal --out model", "pass --labels A,B,C"),
+        (f"{FIT} --task ordinal --labels no,no --out model", "--labels needs two or more"),
+        (f"{FIT} --labels no,yes --out model", "--labels needs --task ordinal"),
+        (f"{FIT} --noise-by user --out model", "--noise-by does not apply to a binary task"),
+        (f"{FIT} --noise-by shop --out model", "no column is named 'shop'"),
+        (f"{FIT} --task ordinal --labels no,yes --noise-by price --out model", "--noise-by takes id columns"),
+        ("fit a.svm --noise-by user --out model", "--noise-by does not apply"),
+        ("predict model train.csv --interval 90 --out whole.csv", "--interval must be a probability"),
+        ("predict point a.svm --interval 0.9", "fit with --solver gibbs or nuts"),
+        ("inspect train.csv", "is not a jaxfm model"),
+        ("inspect model --plots train.csv", "is a file"),
+        ("inspect model --plots pictures --data whole.csv", "no column is named 'user'"),
+        ("inspect model --data train.csv --target item", "--target item is one of the model's features"),
         ("predict model train.csv --out model", "is also an input"),
         ("predict model a.svm --out whole.csv", "is libsvm text"),
         ("predict train.csv train.csv", "train.csv"),
@@ -187,6 +265,7 @@ def test_a_mistake_is_one_line_and_changes_no_file(run, tmp_path, line, message)
     (tmp_path / "stray.csv").write_text("a,y\n1,0\n2,1\nx,0\n")
     (tmp_path / "latin.csv").write_bytes(b"a,y\n\xe9,0\n")
     (tmp_path / "a.svm").write_text("1 0:1\n")
+    jaxfm.save(jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(2), np.ones((2, 0)))), "point")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = run(line)
     assert result.status != 0
@@ -202,7 +281,7 @@ def test_demo(run, monkeypatch):
         jaxfm, "fit", partial(jaxfm.fit, solver=jaxfm.SGD(epochs=1))
     )  # the quickest to compile
     lines = run("demo").out.splitlines()
-    assert "auc" in lines[-3]
+    assert lines[-3].split() == ["auc", "accuracy", "log_loss"]
     assert lines[-2].startswith("factorization machine")
     assert lines[-1].startswith("rank 0")
 

@@ -9,7 +9,7 @@ import pytest
 
 from jaxfm.cli.entry import in_flags
 from jaxfm.cli.ids import as_known, training_ids
-from jaxfm.cli.output import print_figures, write_column
+from jaxfm.cli.output import print_figures, write_columns
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_suggested_names_can_be_pasted_into_a_shell():
     assert (flag, next(csv.reader([value]))) == ("--categorical", names)
 
 
-@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("separator", ",;")
 def test_a_label_never_starts_a_cell(tmp_path, separator):
     heading = f"P(y=a{separator}=1+1)"
-    write_column(heading, np.array([0.1], np.float32), tmp_path / "out.csv")
+    write_columns({heading: np.array([0.1], np.float32)}, tmp_path / "out.csv")
     lines = (tmp_path / "out.csv").read_text().splitlines()
     assert list(csv.reader(lines, delimiter=separator)) == [[heading], ["0.1"]]
 
@@ -49,3 +49,14 @@ def test_a_label_never_starts_a_cell(tmp_path, separator):
 def test_an_undefined_figure_is_valid_json(capsys):
     print_figures({"auc": float("nan")}, as_json=True)
     assert capsys.readouterr().out == '{"auc": null}\n'
+
+
+def test_control_characters_in_a_heading_are_spelled_out(capsys):
+    write_columns({"P(y=a\t=1\n=2\x1b[2J)": [0.5], "low": [0.25]}, None)
+    assert capsys.readouterr().out == "P(y=a\\t=1\\n=2\\x1b[2J),low\n0.5,0.25\n"
+
+
+def test_a_table_shows_the_log_density_unless_it_only_negates_the_log_loss(capsys):
+    print_figures({"log_loss": 0.5, "log_density": -0.5}, as_json=False)
+    print_figures({"log_density": -0.25}, as_json=False)
+    assert capsys.readouterr().out.split() == ["log_loss", "0.5000", "log_density", "-0.2500"]

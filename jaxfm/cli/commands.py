@@ -1,6 +1,5 @@
 """The subcommands. Each reads files, makes a library call or two, and prints."""
 
-import inspect
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,9 @@ import click
 
 import jaxfm
 from jaxfm.cli import output
-from jaxfm.cli.options import INPUT, OUTPUT, json_option, names_option, quiet_option, reading_options
-
-SOLVERS = {"gibbs": "Gibbs", "nuts": "NUTS", "als": "ALS", "sgd": "SGD"}
-TASKS = {"regression": "Regression", "binary": "Binary"}
+from jaxfm.cli.fitting import fit
+from jaxfm.cli.inspection import inspect
+from jaxfm.cli.options import INPUT, OUTPUT, json_option, quiet_option, reading_options, target_option
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -24,6 +22,7 @@ def command() -> None:
       jaxfm demo
       jaxfm fit train.csv --target rating --categorical user,item --out model.safetensors
       jaxfm evaluate model.safetensors test.csv
+      jaxfm inspect model.safetensors --plots pictures
       jaxfm predict model.safetensors new.csv --out predictions.csv
     """
 
@@ -54,120 +53,27 @@ def demo(quiet: bool, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("train", type=INPUT)
-@click.option("--target", metavar="COLUMN", help="The column to predict. A libsvm file needs none.")
-@click.option("--out", type=OUTPUT, required=True, metavar="MODEL", help="Where to save the model.")
-@names_option("--categorical", "The columns that hold ids, or 'none' if all whole numbers are amounts.")
-@names_option("--tokens", "The columns whose cells hold several ids, such as genres or words.")
-@click.option("--token-separator", help="What separates those ids.  [default: white space]")
-@names_option("--ignore", "Columns to leave out.")
-@click.option("--weights", metavar="COLUMN", help="The column that holds each row's weight.")
-@click.option("--test", type=INPUT, help="A file on which to evaluate the model.")
-@click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd stops early on it.")
-@click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Factors per feature; 0 is linear.")
-@click.option("--task", type=click.Choice(TASKS), help="[default: binary for two labels, else regression]")
-@click.option("--solver", type=click.Choice(SOLVERS), default="gibbs", show_default=True)
-@click.option("--warmup", type=int, metavar="N", help="gibbs, nuts: draws to discard first.")
-@click.option("--draws", type=int, metavar="N", help="gibbs, nuts: draws to keep.")
-@click.option("--sweeps", type=int, metavar="N", help="als: passes over the parameters.")
-@click.option("--epochs", type=int, metavar="N", help="sgd: the most passes over the rows.")
-@click.option("--l2", type=float, help="als, sgd: the penalty.  [default: automatic]")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="The random seed.")
-@reading_options
-@quiet_option
-@json_option
-def fit(
-    *,
-    train: Path,
-    target: str | None,
-    out: Path,
-    categorical: list[str],
-    tokens: list[str],
-    token_separator: str | None,
-    ignore: list[str],
-    weights: str | None,
-    test: Path | None,
-    validation: Path | None,
-    rank: int | None,
-    task: str | None,
-    solver: str,
-    warmup: int | None,
-    draws: int | None,
-    sweeps: int | None,
-    epochs: int | None,
-    l2: float | None,
-    seed: int,
-    quiet: bool,
-    as_json: bool,
-    **reading: Any,
-) -> None:
-    """Fit a model to the file TRAIN, and save it.
-
-    \b
-    Examples:
-      jaxfm fit ratings.csv --target rating --categorical user,item --rank 16 --out m.safetensors
-      jaxfm fit u1.base --no-header --target c3 --categorical c1,c2 --ignore c4 --out m.safetensors
-      jaxfm fit train.libsvm --test test.libsvm --solver als --out m.safetensors
-    """
-    from jaxfm.cli import inputs
-
-    output.check_destination(out, [train, test, validation])
-    if output.is_stream(out):
-        raise click.UsageError(f"--out {out} is not a regular file")
-    if token_separator is not None and not tokens:
-        raise click.UsageError("--token-separator needs --tokens")
-    chosen_solver = _solver(solver, warmup=warmup, draws=draws, sweeps=sweeps, epochs=epochs, l2=l2)
-    roles = inputs.Roles(target, weights, categorical, tokens, ignore)
-    training = inputs.read_training(train, roles, reading)
-    # Read now, so that a mistake in one of these files does not cost a fit.
-    validation_rows = inputs.read_rows(validation, training.layout, reading) if validation else None
-    test_rows = inputs.read_rows(test, training.layout, reading) if test else None
-
-    fitted = jaxfm.fit(
-        training.X,
-        training.y,
-        model=jaxfm.FM() if rank is None else jaxfm.FM(rank=rank),
-        task=getattr(jaxfm, TASKS[task])() if task else None,
-        solver=chosen_solver,
-        categorical=training.categorical,
-        columns=dict.fromkeys(training.tokens, jaxfm.Tokens(token_separator)) or None,
-        weights=training.weights,
-        validation=validation_rows,
-        key=seed,
-        progress=False if quiet else None,
-    )
-    jaxfm.save(fitted, out)
-    if not (quiet or as_json):
-        click.echo(f"{fitted}\nSaved to {click.format_filename(out)}")
-    held_out = {"validation": validation_rows, "test": test_rows}
-    figures = {name: jaxfm.evaluate(fitted, *rows) for name, rows in held_out.items() if rows}
-    output.print_figures_by_name(figures, as_json)
-
-
-def _solver(name: str, **settings: float | None) -> Any:
-    """Build a solver from the settings that were given, refusing those that belong to another."""
-    solver = getattr(jaxfm, SOLVERS[name])
-    own = [setting for setting in settings if setting in inspect.signature(solver).parameters]
-    given = {setting: value for setting, value in settings.items() if value is not None}
-    if foreign := [setting for setting in given if setting not in own]:
-        takes = " and ".join(f"--{setting}" for setting in own)
-        raise click.UsageError(f"--{foreign[0]} does not apply to --solver {name}, which takes {takes}")
-    return solver(**given)
-
-
-@command.command()
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
 @click.option("--out", type=OUTPUT, help="Where to write the predictions.  [default: standard output]")
+@click.option(
+    "--interval",
+    "level",
+    type=float,
+    metavar="LEVEL",
+    help="Add the columns low and high: the interval with this probability, such as 0.9.",
+)
 @reading_options
-def predict(model: Path, file: Path, out: Path | None, **reading: Any) -> None:
+def predict(model: Path, file: Path, out: Path | None, level: float | None, **reading: Any) -> None:
     """Write a prediction for each row of FILE, as CSV.
 
-    A binary model gives the probability of the label that the header names.
+    A binary model gives the probability of the label that the header names. An interval is for a
+    new observation, or under a binary model for that probability. It needs a model from gibbs or nuts.
 
     \b
-    Example:
+    Examples:
       jaxfm predict model.safetensors new.csv --out predictions.csv
+      jaxfm predict model.safetensors new.csv --interval 0.9
     """
     from jaxfm.cli import inputs
     from jaxfm.data.arrow import cell_text
@@ -179,13 +85,14 @@ def predict(model: Path, file: Path, out: Path | None, **reading: Any) -> None:
     heading = "prediction"
     if isinstance(fitted.task, jaxfm.Binary) and fitted.labels:
         heading = f"P({fitted.target or 'label'}={cell_text(fitted.labels[1])})"
-    output.write_column(heading, jaxfm.predict(fitted, X), out)
+    ends = {} if level is None else dict(zip(("low", "high"), jaxfm.interval(fitted, X, level), strict=True))
+    output.write_columns({heading: jaxfm.predict(fitted, X), **ends}, out)
 
 
 @command.command()
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
-@click.option("--target", metavar="COLUMN", help="The true values.  [default: the model's target]")
+@target_option
 @reading_options
 @json_option
 def evaluate(model: Path, file: Path, target: str | None, as_json: bool, **reading: Any) -> None:
@@ -198,9 +105,10 @@ def evaluate(model: Path, file: Path, target: str | None, as_json: bool, **readi
     from jaxfm.cli import inputs
 
     fitted = jaxfm.load(model)
-    layout = inputs.model_layout(fitted, target or (None if fitted.target is None else str(fitted.target)))
-    if layout and layout.target is None:
-        raise click.UsageError("the model does not record its target's name, so pass --target")
-    if target and not layout:
-        raise click.UsageError("--target does not apply to a model of libsvm files, which hold their labels")
-    output.print_figures(jaxfm.evaluate(fitted, *inputs.read_rows(file, layout, reading)), as_json)
+    output.print_figures(
+        jaxfm.evaluate(fitted, *inputs.read_labelled(file, fitted, target, reading)), as_json
+    )
+
+
+command.add_command(fit)
+command.add_command(inspect)

@@ -13,6 +13,7 @@ import click
 
 from jaxfm.cli.commands import command
 from jaxfm.cli.options import join_names
+from jaxfm.cli.output import say
 
 INTERRUPTED = 130
 FLAGS = {
@@ -21,6 +22,11 @@ FLAGS = {
     "encoding=": "--encoding ",
     "skip=": "--skip ",
     "task=Regression()": "--task regression",
+    "task=Ordinal(labels=[...])": "--task ordinal --labels A,B,C",
+    "Ordinal(labels=[...])": "--labels A,B,C",
+    "solver=Gibbs() or NUTS()": "--solver gibbs or nuts",
+    "noise_by takes": "--noise-by takes",
+    "level must be a probability": "--interval must be a probability",
 }
 
 
@@ -60,7 +66,7 @@ def in_flags(message: str) -> str:
     message = re.sub(rf"\b(?P<argument>categorical|pass text)=(?P<names>{names})", flag_for_names, message)
     for argument, flag in FLAGS.items():
         message = message.replace(argument, flag)
-    return re.sub(r"\b\w+\((rank|warmup|draws|sweeps|epochs|l2)=\)", r"--\1", message)
+    return re.sub(r"\b\w+\((rank|warmup|draws|chains|sweeps|epochs|l2|labels)=\)", r"--\1", message)
 
 
 def use_compilation_cache() -> None:
@@ -78,4 +84,4 @@ def use_compilation_cache() -> None:
 
 
 def _say(kind: str, message: str) -> None:
-    click.echo(f"{kind}: {' '.join(map(str.strip, message.splitlines()))}", err=True)
+    say(f"{kind}: {' '.join(map(str.strip, message.splitlines()))}", err=True)

@@ -27,6 +27,7 @@ class Roles(NamedTuple):
     categorical: list[str]
     tokens: list[str]
     ignore: list[str]
+    noise_by: list[str]
 
 
 class Layout(NamedTuple):
@@ -46,18 +47,21 @@ class Training(NamedTuple):
     weights: str | None = None
     categorical: list[str] | None = None
     tokens: tuple[str, ...] = ()
+    noise_by: tuple[str, ...] = ()
     layout: Layout | None = None
 
 
-def read_training(path: Path, roles: Roles, reading: Mapping[str, Any]) -> Training:
+def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text_labels: bool) -> Training:
     """Read the training file, and give each column its role."""
     named_ids = [] if roles.categorical == ["none"] else roles.categorical
-    table = read(path, text=[*named_ids, *roles.tokens, *roles.ignore], **reading)
+    text_target = [roles.target] if roles.target and has_text_labels else []
+    table = read(path, text=[*named_ids, *roles.tokens, *roles.ignore, *text_target], **reading)
     if isinstance(table, Labelled):
         if given := [
             role for role, value in roles._replace(categorical=named_ids)._asdict().items() if value
         ]:
-            raise click.UsageError(f"--{given[0]} does not apply to {path}: libsvm text has no named columns")
+            flag = given[0].replace("_", "-")
+            raise click.UsageError(f"--{flag} does not apply to {path}: libsvm text has no named columns")
         return Training(*table)
     if roles.target is None:
         raise click.UsageError(f"pass --target to say which column of {path} to predict")
@@ -86,6 +90,7 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any]) -> Train
         weights=weights[0] if weights else None,
         categorical=ids if roles.categorical else None,
         tokens=tuple(tokens),
+        noise_by=tuple(find(*roles.noise_by)),
         layout=Layout(features, target, text, known_ids),
     )
 
@@ -116,6 +121,20 @@ def model_layout(fitted: "Fitted", target: str | None) -> Layout | None:
         if isinstance(code, LabelCode) and isinstance(code.kind, Id)
     }
     return Layout([str(code.name) for code in codes], target, text, known_ids)
+
+
+def read_labelled(
+    path: Path, fitted: "Fitted", target: str | None, reading: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    """Read rows and their true values for a model. `target` is by default the model's own."""
+    layout = model_layout(fitted, target or (None if fitted.target is None else str(fitted.target)))
+    if layout and layout.target is None:
+        raise click.UsageError("the model does not record its target's name, so pass --target")
+    if layout and target in layout.features:
+        raise click.UsageError(f"--target {target} is one of the model's features")
+    if target and not layout:
+        raise click.UsageError("--target does not apply to a model of libsvm files, which hold their labels")
+    return read_rows(path, layout, reading)
 
 
 def read_rows(path: Path, layout: Layout | None, reading: Mapping[str, Any]) -> tuple[Any, Any]:

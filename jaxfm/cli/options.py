@@ -12,6 +12,9 @@ INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
 
 quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary.")
+target_option = click.option(
+    "--target", metavar="COLUMN", help="The true values.  [default: the model's target]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only the figures, as JSON.")
 
 

@@ -9,6 +9,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -27,16 +28,24 @@ def check_destination(out: Path, inputs: Iterable[Path | None]) -> None:
         raise click.UsageError(f"--out {out} cannot be written: {error.strerror}") from None
 
 
-def write_column(heading: str, values: Iterable[float], out: Path | None) -> None:
-    """Write one column of CSV to a file, or to standard output for None."""
+def say(text: str, err: bool = False) -> None:
+    """Print lines that may hold users' names and ids."""
+    click.echo("\n".join(map(visible, text.split("\n"))), err=err)
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def write_columns(columns: Mapping[str, Iterable[float]], out: Path | None) -> None:
+    """Write columns of numbers as CSV to a file, or to standard output for None."""
     header = io.StringIO()
-    # A spreadsheet may split at these too, and would run a piece that starts with "=".
-    may_split = re.search(r"[;\t\r\n]", heading)
-    writer = csv.writer(
-        header, lineterminator="\n", quoting=csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL
-    )
-    writer.writerow([heading])
-    content = (header.getvalue() + "".join(f"{value!s}\n" for value in values)).encode()
+    # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
+    quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
+    csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
+    lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
+    content = "\n".join([header.getvalue(), *lines, ""]).encode()
     if out is None:
         click.echo(content, nl=False)
     elif is_stream(out):
@@ -58,7 +67,7 @@ def print_figures(figures: Figures, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(_json_values(figures)))
     else:
-        _print_table([[name, f"{value:#.4g}"] for name, value in figures.items()])
+        _print_table([[name, f"{value:#.4g}"] for name, value in _shown(figures).items()])
 
 
 def print_figures_by_name(groups: Mapping[str, Figures], as_json: bool) -> None:
@@ -66,8 +75,14 @@ def print_figures_by_name(groups: Mapping[str, Figures], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({name: _json_values(figures) for name, figures in groups.items()}))
     elif groups:
+        groups = {name: _shown(figures) for name, figures in groups.items()}
         rows = [[name, *(f"{value:#.4g}" for value in figures.values())] for name, figures in groups.items()]
         _print_table([["", *next(iter(groups.values()))], *rows])
+
+
+def _shown(figures: Figures) -> Figures:
+    """Where there are labels, the log density only negates the log loss."""
+    return {name: figures[name] for name in figures if name != "log_density" or "log_loss" not in figures}
 
 
 def _json_values(figures: Figures) -> dict[str, float | None]:

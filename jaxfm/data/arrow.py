@@ -139,7 +139,9 @@ def _tidy(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
     if pa.types.is_dictionary(cells.type):
-        return pa.DictionaryArray.from_arrays(cells.indices, _tidy(cells.dictionary))
+        return pa.DictionaryArray.from_arrays(
+            cells.indices, _tidy(cells.dictionary), ordered=cells.type.ordered
+        )
     if isinstance(cells.type, pa.BaseExtensionType):  # UUIDs, and pandas' intervals and periods
         return texts(cells.to_pandas() if "pandas" in cells.type.extension_name else cells.to_pylist())
     if pa.types.is_floating(cells.type) and np.isnan(to_numpy(cells)).any():

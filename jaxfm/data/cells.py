@@ -1,6 +1,6 @@
 """Arrow cells read as ids, amounts or tokens."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 import numpy as np
@@ -12,6 +12,12 @@ from jaxfm.data.arrow import TEXT, from_numpy, gaps, is_list, texts, to_arrow, t
 from jaxfm.data.rows import MAX_VALUE
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
+MEASURES: dict[str, Callable[[pa.DataType], bool]] = {
+    "times of day": pa.types.is_time,
+    "durations": pa.types.is_duration,
+    "dates": pa.types.is_temporal,
+    "plain numbers": lambda _: True,
+}
 _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -44,11 +50,22 @@ def read_ids(cells: pa.Array, name: Hashable) -> pa.Array:
     return texts(labels).take(distinct.indices)
 
 
+def parsed(cells: pa.Array, name: Hashable) -> pa.Array:
+    """The cells of a Number column, with any text read as numbers or dates."""
+    cells = decoded(cells)
+    return _parse(cells, name) if cells.type == TEXT else cells
+
+
+def measure(cells: pa.Array) -> str | None:
+    """What parsed amounts are of, one of `MEASURES`. None if they are all gaps."""
+    if cells.null_count == len(cells):
+        return None
+    return next(name for name, is_kind in MEASURES.items() if is_kind(cells.type))
+
+
 def read_amounts(cells: pa.Array, name: Hashable) -> Float[np.ndarray, " rows"]:
     """Float64 values, with NaN for gaps. Dates, times and durations are in seconds."""
-    cells = decoded(cells)
-    if cells.type == TEXT:
-        cells = _parse(cells, name)
+    cells = parsed(cells, name)
     if pa.types.is_date(cells.type):
         cells = cells.cast(pa.timestamp("ms"))
     ticks = 1.0

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from jaxfm.data.arrow import TEXT, to_numpy
+from jaxfm.data.cells import MEASURES
 from jaxfm.data.columns import Id, Number, Tokens
 from jaxfm.data.matrix_code import MatrixCode
 from jaxfm.data.rows import row_starts
@@ -78,6 +79,7 @@ def _pack_column(column: ColumnCode) -> tuple[dict[str, Any], Arrays]:
     }
     if isinstance(column, NumberCode):
         settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
+        settings["measure"] = column.measure
         return settings, {"scaling": np.array(column.scaling, np.float64)}
     if isinstance(column.kind, Tokens):
         settings |= {"kind": "tokens", "separator": column.kind.separator}
@@ -96,7 +98,9 @@ def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     if settings["kind"] == "number":
         scaling = Scaling(*_scalings(_array(arrays, f"{i}.scaling", np.float64)[None])[0].tolist())
         has_non_zeros = _typed(settings["has_non_zeros"], bool)
-        return NumberCode(name, Number(settings["scale"]), has_gaps, scaling, has_non_zeros)
+        measure = settings["measure"]
+        _require(measure is None or measure in MEASURES, f"{measure!r} is no measure")
+        return NumberCode(name, Number(settings["scale"]), has_gaps, scaling, has_non_zeros, measure)
     _require(settings["kind"] in ("id", "tokens"), f"{settings['kind']!r} is no kind of column")
     text, offsets = _array(arrays, f"{i}.words", np.uint8), _array(arrays, f"{i}.offsets", np.int64)
     _require(len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == len(text), f"{i}.offsets is wrong")

@@ -11,6 +11,7 @@ from jaxtyping import Int, Shaped
 from scipy import sparse
 
 from jaxfm.data.arrow import TEXT, from_numpy, to_arrow
+from jaxfm.data.cells import decoded
 from jaxfm.data.rows import Rows
 
 _FORMS = "a pandas, polars or pyarrow table, a dict of columns, a matrix [rows, columns] or Rows"
@@ -83,12 +84,14 @@ def n_rows(X: Any) -> int:
     return X.shape[0] if is_table(X) or sparse.issparse(X) or getattr(X, "ndim", 0) == 2 else len(as_dense(X))
 
 
-def split_target(X: Any, name: Hashable) -> tuple[Any, Any]:
+def split_target(X: Any, name: Hashable, argument: str = "y") -> tuple[Any, Any]:
     """The table without the named column, and that column."""
     if not is_table(X):
-        raise TypeError(f"y={name!r} names a column, but X is not a table; pass the target's values as y.")
+        raise TypeError(
+            f"{argument}={name!r} names a column, but X is not a table; pass the values themselves."
+        )
     names = column_names(X)
-    (target,) = match_names([name], names, "which y names as the target")
+    (target,) = match_names([name], names, f"which {argument} names")
     others = [other for other in names if other != target]
     if isinstance(X, Mapping):
         return {other: X[other] for other in others}, X[target]
@@ -117,7 +120,10 @@ def _take_cells(column: Any, index: Int[np.ndarray, " taken"]) -> Any:
 
 
 def as_vector(y: Any) -> pa.Array:
-    """A target of shape [rows] or [rows, 1] as a flat Arrow array, with nulls for NaN and None."""
+    """A target of shape [rows] or [rows, 1] as a flat Arrow array, with nulls for NaN and None.
+
+    Categories stay only if they are ordered.
+    """
     if is_table(y):
         if len(names := column_names(y)) != 1:
             raise ValueError(f"y must be one column, but has {len(names)}: {listing(names)}.")
@@ -131,7 +137,12 @@ def as_vector(y: Any) -> pa.Array:
     vector = to_arrow(y)
     if pa.types.is_nested(vector.type):
         raise ValueError("y must hold one value for each row, but its cells hold several.")
-    return vector.dictionary_decode() if pa.types.is_dictionary(vector.type) else vector
+    return vector if is_ordered(vector) else decoded(vector)
+
+
+def is_ordered(vector: pa.Array) -> bool:
+    """Whether the values are categories with an order of their own, such as a polars Enum."""
+    return pa.types.is_dictionary(vector.type) and vector.type.ordered
 
 
 def _is_column(column: Any) -> bool:

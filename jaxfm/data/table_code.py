@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import gaps, to_numpy
-from jaxfm.data.cells import decoded, read_amounts, read_ids, read_tokens
+from jaxfm.data.cells import decoded, measure, parsed, read_amounts, read_ids, read_tokens
 from jaxfm.data.columns import Id, Kind, Number, Tokens
 from jaxfm.data.kinds import choose_kinds
 from jaxfm.data.rows import MAX_VALUE, row_starts
@@ -88,6 +88,7 @@ class NumberCode:
     has_gaps: bool
     scaling: Scaling
     has_non_zeros: bool
+    measure: str | None
 
     @property
     def seen(self) -> Bool[np.ndarray, " features"]:
@@ -104,7 +105,13 @@ class NumberCode:
         return f"number, {self.scaling.describe() if self.has_non_zeros else 'constant'}"
 
     def entries(self, cells: pa.Array) -> Entries:
+        cells = parsed(cells, self.name)
         values = self.scaling.apply(read_amounts(cells, self.name))
+        # A spreadsheet's serial number for a date would pass for a moment in 1970.
+        if self.measure and (found := measure(cells)) not in (None, self.measure):
+            raise ValueError(
+                f"Column {self.name!r} held {self.measure} in training, but now holds {found}. Convert it."
+            )
         if (huge := np.abs(values) > MAX_VALUE).any():
             raise ValueError(
                 f"Column {self.name!r} is beyond float32 in row {huge.argmax()}; let it be scaled."
@@ -156,10 +163,11 @@ def table_design(
 
 def _fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
     if isinstance(kind, Number):
+        cells = parsed(cells, name)
         amounts = read_amounts(cells, name)
         scaling = fit_scaling(amounts, weights, kind.scale)
         has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
-        return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros)
+        return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros, measure(cells))
     ids = read_ids(cells, name) if isinstance(kind, Id) else read_tokens(cells, kind.separator, name)[1]
     labels = vocabulary(ids)
     if pa.types.is_floating(cells.type):

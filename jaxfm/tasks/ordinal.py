@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from statistics import NormalDist
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
+from jax import lax
 from jaxtyping import Array, Float
+from scipy.special import ndtri
 
-from jaxfm.data.table import listing
+from jaxfm.data.table import is_ordered, listing
 from jaxfm.tasks import normal
 from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target, column_tuple, distinct, is_numeric, label_codes, refuse_one_label
 
 MOST_LABELS = 128
+_DOUBT_NODES = 16
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class Ordinal:
 
     Attributes:
         noise_by: id columns whose ids each get a factor of their own on the latent's precision.
-        labels: the labels from lowest to highest; numbers need none. A prediction is the expected
-            label, or for text its expected position here, counted from 0.
+        labels: the labels from lowest to highest; numbers and ordered categories need none. A
+            prediction is the expected label, or for text its expected position here, counted from 0.
     """
 
     noise_by: Hashable | Iterable[Hashable] = ()
@@ -40,7 +44,7 @@ class Ordinal:
                 raise ValueError(
                     f"Ordinal(labels=) needs two or more labels without repeats, not {labels!r}."
                 )
-            if all(isinstance(label, Real) for label in labels) and list(labels) != sorted(labels):
+            if _are_numbers(labels) and list(labels) != sorted(labels):
                 raise ValueError(f"Ordinal(labels=) must rise when they are numbers, unlike {labels!r}.")
             object.__setattr__(self, "labels", labels)
 
@@ -49,9 +53,12 @@ class Ordinal:
             return self.fixed_target()
         labels = tuple(distinct(y))
         refuse_one_label(labels)
-        if not is_numeric(y):
+        if is_ordered(y):
+            labels = tuple(y.dictionary.to_pylist())
+        elif not is_numeric(y):
             raise ValueError(
-                f"The order of the labels {listing(labels, 8)} is not known: pass Ordinal(labels=[...]), lowest first."
+                f"The order of the labels {listing(labels, 8)} is not known: "
+                "pass Ordinal(labels=[...]), lowest first."
             )
         return Ordinal(labels=labels).fixed_target()
 
@@ -62,8 +69,7 @@ class Ordinal:
             raise ValueError(
                 f"Ordinal takes {MOST_LABELS} labels at most, not {len(self.labels):,}: use Regression."
             )
-        is_text = any(isinstance(label, str) for label in self.labels)
-        values = np.arange(len(self.labels), dtype=float) if is_text else np.array(self.labels, float)
+        values = np.array(self.labels if _are_numbers(self.labels) else range(len(self.labels)), float)
         return Target(float(values[0]), 1.0, tuple(self.labels), tuple(values.tolist()))
 
     def encode(self, y: pa.Array, target: Target) -> Float[np.ndarray, " rows"]:
@@ -84,6 +90,24 @@ class Ordinal:
     def quantiles(self, belief: Belief, shares: Float[Array, " shares"]) -> Float[Array, "shares rows"]:
         """Quantiles of a new observation. They are labels, so an interval covers more than its level."""
         return belief.levels[(1 - _above(belief).mean(1) < shares[:, None, None]).sum(1)]
+
+    def mean_quantiles(self, belief: Belief, shares: Float[Array, " shares"]) -> Float[Array, "shares rows"]:
+        """Quantiles of the expected label, whose link to the score differs from draw to draw.
+
+        A draw's doubt is stood for by some quantiles of its normal, staggered so that no two draws share one.
+        """
+        n_draws, n_nodes = len(belief.score), _DOUBT_NODES if belief.doubt.shape[-1] > 1 else 1
+        size = n_nodes * n_draws
+        nodes = ndtri((np.arange(size) + 0.5) / size).astype("f4").reshape(n_nodes, n_draws, 1)
+        # Without the flip, the first draws would always get the lowest node of each stratum.
+        nodes[1::2] = nodes[1::2, ::-1]
+
+        def mean_at(node: Float[Array, "draws 1"]) -> Float[Array, "draws rows"]:
+            score = belief.score + node * jnp.sqrt(belief.doubt)
+            return self.mean(belief._replace(score=score, doubt=jnp.zeros(())))
+
+        means = jnp.sort(lax.map(mean_at, nodes).reshape(size, -1), axis=0)
+        return means[jnp.ceil(shares * size).astype(int) - 1]
 
     def first_intercept(
         self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
@@ -113,6 +137,10 @@ def bounds(
     far = jnp.full((*cuts.shape[:-1], 1), normal.FAR, cuts.dtype)
     ends, codes = jnp.concatenate([-far, cuts, far], axis=-1), y.astype(jnp.int32)
     return ends[..., codes], ends[..., codes + 1]
+
+
+def _are_numbers(labels: Sequence[Any]) -> bool:
+    return all(isinstance(label, Real | Decimal) for label in labels)
 
 
 def _above(belief: Belief) -> Float[Array, "cuts draws rows"]:

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
 from jaxfm.data.arrow import cell_text, gaps, to_numpy
-from jaxfm.data.table import as_vector, listing
+from jaxfm.data.cells import decoded
+from jaxfm.data.table import as_vector, is_ordered, listing
 
 
 @dataclass(frozen=True)
@@ -48,26 +49,31 @@ def read_target(y: Any, n_rows: int) -> pa.Array:
             f"The target is missing in {vector.null_count:,} of {n_rows:,} rows, first in row "
             f"{gaps(vector).argmax()} (counting from 0). Drop those rows or fill them in."
         )
-    if pa.types.is_floating(vector.type) and (infinite := np.isinf(to_numpy(vector))).any():
+    values = decoded(vector)
+    if pa.types.is_floating(values.type) and (infinite := np.isinf(to_numpy(values))).any():
         raise ValueError(f"The target is infinite in row {infinite.argmax()} (counting from 0).")
     return vector
 
 
 def is_numeric(y: pa.Array) -> bool:
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
-    return any(is_kind(y.type) for is_kind in kinds)
+    return any(is_kind(y.type.value_type if is_ordered(y) else y.type) for is_kind in kinds)
 
 
 def numbers(y: pa.Array) -> Float[np.ndarray, " rows"]:
+    y = decoded(y)
     if len(y) and not is_numeric(y):
         raise ValueError(
-            f"The target holds {y.type} values ({listing(distinct(y), most=5)}), but a regression needs "
-            "numbers and a binary task exactly two labels. For ordered labels pass task=Ordinal(labels=[...])."
+            f"The target holds {listing(distinct(y), most=5)}, but a regression needs numbers and a binary "
+            "task exactly two labels. For ordered labels pass task=Ordinal(labels=[...])."
         )
     return to_numpy(y.cast(pa.float64(), safe=False))
 
 
 def distinct(y: pa.Array) -> list[Any]:
+    """The values that occur, in sort order."""
+    if is_ordered(y):
+        return y.dictionary.take(pc.unique(y.indices).sort()).to_pylist()
     return sorted(pc.unique(y).to_pylist())
 
 
@@ -75,7 +81,7 @@ def label_codes(y: pa.Array, labels: tuple[Any, ...]) -> Int[np.ndarray, " rows"
     """Each row's position in `labels`. As with ids, 1, 1.0 and "1" are one label."""
     known = {cell_text(label): code for code, label in enumerate(labels)}
     known_values = {label: code for code, label in enumerate(labels)}
-    encoded = y.dictionary_encode()
+    encoded = decoded(y).dictionary_encode()
     found = encoded.dictionary.to_pylist()
     codes = np.array([known_values.get(label, known.get(cell_text(label), -1)) for label in found], np.int32)
     codes = codes[to_numpy(encoded.indices)]
@@ -90,8 +96,8 @@ def label_codes(y: pa.Array, labels: tuple[Any, ...]) -> Int[np.ndarray, " rows"
 def refuse_one_label(labels: tuple[Any, ...], advice: str = "") -> None:
     if len(labels) < 2:
         raise ValueError(
-            f"The target has only one label, {labels[0]!r}, from row 0 on, so there is nothing to tell apart. "
-            f"{advice}".strip()
+            f"The target has only one label, {labels[0]!r}, from row 0 on, so there is nothing to tell "
+            f"apart. {advice}".strip()
         )
 
 

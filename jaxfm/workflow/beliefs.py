@@ -1,7 +1,6 @@
 """Every draw's score of every row, a chunk at a time. All kinds of prediction are summaries of this."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.data.rows import Rows
 from jaxfm.models.fm import FMParams, Pool, join, pool, total
-from jaxfm.solvers.sweep import matmul, take
+from jaxfm.solvers.gaussian import matmul
+from jaxfm.solvers.sweep import take
 from jaxfm.tasks import Binary, Task
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.fitted import Fitted, Newcomer
@@ -74,12 +74,6 @@ def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: A
             for result, part in zip(results, parts, strict=True):
                 result[..., rows[inside]] = np.asarray(part)[..., batch.place[inside] - number * slots]
     return jax.tree.unflatten(structure, results or [])
-
-
-def one_draw(fitted: Fitted, params: FMParams, hyper: dict[str, Array]) -> Fitted:
-    """`fitted` with these parameters as its only draw."""
-    params, hyper = jax.tree.map(lambda part: np.asarray(part)[None], (params, hyper))
-    return replace(fitted, params=jax.device_put(params), hyper=hyper)
 
 
 def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:

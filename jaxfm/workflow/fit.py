@@ -16,17 +16,18 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import from_numpy
 from jaxfm.data.encoder import Columns, Encoder, design, encoder
 from jaxfm.data.table import split_target, take_rows
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models.fm import FM
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver
-from jaxfm.solvers.problem import Problem
+from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
-from jaxfm.tasks.target import distinct, refuse_one_label
+from jaxfm.tasks.target import Target, distinct, refuse_one_label
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.fitted import Fitted, id_fields, noise_fields
-from jaxfm.workflow.inputs import labelled_rows, read_key, read_weights, separate
-from jaxfm.workflow.loop import Callback, Outcome, Validation, drive
+from jaxfm.workflow.inputs import encoded_rows, read_key, read_weights, separate
+from jaxfm.workflow.loop import Callback, Outcome, drive
 from jaxfm.workflow.predict import scores
+from jaxfm.workflow.validation import Judge
 
 PROBES = 256
 
@@ -71,11 +72,8 @@ def fit(
     """
     model, solver = FM() if model is None else model, Gibbs() if solver is None else solver
     _check_values(model, task, solver)
-    if isinstance(solver, NUTS) and (validation is not None or callback is not None):
-        raise ValueError(
-            "NUTS takes no validation or callback, as NumPyro drives it. Call evaluate afterwards."
-        )
-    X, target, target_name, weight = _counted_rows(X, y, weights)
+    _check_watchers(solver, validation, callback)
+    X, target, name, weight = _counted_rows(X, y, weights)
     task = _settle_task(task, solver, target)
     units = task.learn_target(target, weight, centre=model.bias)
     if isinstance(task, Ordinal):
@@ -92,32 +90,57 @@ def fit(
         model, task, matrix, task.encode(target, units), weight, coder.fields, coder.field_names, noisy
     )
 
-    no_draws = FMParams(*(np.empty((1, 0)),) * 3)  # type: ignore[arg-type]
-    outline = Fitted(
-        model, task, coder, no_draws, {}, units, isinstance(solver, Sampler), solver, target_name, len(weight)
-    )
+    def as_fitted(draws: Draw) -> Fitted:
+        params, hyper = jax.device_put(draws)
+        return Fitted(
+            model, task, coder, params, hyper, units, isinstance(solver, Sampler), solver, name, len(weight)
+        )
+
+    judge = None
+    if validation is not None:
+        judge = Judge(as_fitted, *encoded_rows(coder, task, units, name, *validation))
+    outcome = _solve(solver, problem, read_key(key), units, judge, progress, callback)
+    fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, one_hot=one_hot, state=outcome.state)
+    return replace(fitted, probes=_probe(fitted, matrix)) if fitted.is_posterior else fitted
+
+
+def _solve(
+    solver: Solver,
+    problem: Problem,
+    key: PRNGKeyArray,
+    units: Target,
+    judge: Judge | None,
+    progress: bool | None,
+    callback: Callback | None,
+) -> Outcome:
     if progress is None:
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     thinning = solver.thinning(_draw_bytes(problem)) if isinstance(solver, Sampler) else 1
     if isinstance(solver, NUTS):
-        outcome = Outcome(*solver.sample(problem, read_key(key), thinning, progress))
-    else:
-        judged = _validation(outline, validation)
-        outcome = drive(
-            outline,
-            solver,
-            solver.prepare(problem),
-            read_key(key),
-            thinning=thinning,
-            validation=judged,
-            progress=progress,
-            callback=callback,
-        )
-    params, hyper = jax.device_put(outcome.draws)
-    fitted = replace(
-        outline, params=params, hyper=hyper, trace=outcome.trace, one_hot=one_hot, state=outcome.state
+        return Outcome(*solver.sample(problem, key, thinning, progress))
+    # A deviance becomes a mean squared error, or a log loss.
+    unit = units.scale**2 if isinstance(problem.task, Regression) else 0.5
+    return drive(
+        solver,
+        problem,
+        key,
+        thinning=thinning,
+        loss_unit=unit,
+        judge=judge,
+        progress=progress,
+        callback=callback,
     )
-    return replace(fitted, probes=_probe(fitted, matrix)) if fitted.is_posterior else fitted
+
+
+def _check_watchers(solver: Solver, validation: Any, callback: Any) -> None:
+    if isinstance(solver, NUTS) and (validation is not None or callback is not None):
+        raise ValueError(
+            "NUTS takes no validation or callback, as NumPyro drives it. Call evaluate afterwards."
+        )
+    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
+        raise TypeError("validation must be a pair (X, y), where y may name a column.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one dict, not {callback!r}.")
 
 
 def _check_values(model: Any, task: Any, solver: Any) -> None:
@@ -134,7 +157,7 @@ def _check_values(model: Any, task: Any, solver: Any) -> None:
 def _counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable, Float[np.ndarray, " rows"]]:
     """The rows, target, target's name and weights, without the rows of weight 0."""
     if isinstance(weights, str):
-        X, weights = split_target(X, weights)
+        X, weights = split_target(X, weights, "weights")
     X, target, name = separate(X, y)
     if not len(target):
         raise ValueError("X has no rows.")
@@ -150,7 +173,7 @@ def _counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable
 def _settle_task(task: Task | None, solver: Solver, target: pa.Array) -> Task:
     """The task with its defaults filled in, if the solver takes it."""
     if task is None:
-        n_labels = pc.count_distinct(target).as_py()
+        n_labels = len(pc.unique(target))
         if n_labels == 1 and len(target) > 1:
             refuse_one_label(tuple(distinct(target)), "To regress on a constant, pass task=Regression().")
         task = Binary() if n_labels == 2 else Regression()
@@ -176,8 +199,9 @@ def _check_size(model: FM, coder: Encoder) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**38
     if needed > memory:
         raise MemoryError(
-            f"Fitting {coder.n_features:,} features at rank {model.rank:,} needs about {needed / 1e9:,.0f} GB, and "
-            f"this machine has {memory / 1e9:,.0f} GB. Lower FM(rank=), or use fewer features."
+            f"Fitting {coder.n_features:,} features at rank {model.rank:,} needs about "
+            f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
+            "Lower FM(rank=), or use fewer features."
         )
 
 
@@ -194,15 +218,6 @@ def _one_hot_fields(matrix: csr_array, coder: Encoder) -> tuple[int, ...]:
     by_field.sum_duplicates()
     others = np.union1d(fields[matrix.data != 1], by_field.indices[by_field.data != 1])
     return tuple(np.setdiff1d(np.flatnonzero(np.bincount(coder.fields) > 1), others).tolist())
-
-
-def _validation(outline: Fitted, validation: Any) -> Validation | None:
-    if validation is None:
-        return None
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise TypeError("validation must be a pair (X, y), where y may name a column.")
-    matrix, y = labelled_rows(outline, *validation)
-    return Validation(batches(outline, matrix, y), y)
 
 
 def _probe(fitted: Fitted, matrix: csr_array) -> Float[np.ndarray, "draws probes"]:

@@ -1,8 +1,10 @@
 """The result of a fit."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +14,12 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.columns import Id
 from jaxfm.data.encoder import Encoder, identity
-from jaxfm.data.table import listing, match_names
+from jaxfm.data.table import listing
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, draw_from_sites
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
-from jaxfm.tasks.target import Target
+from jaxfm.tasks.target import Target, column_tuple
 
 
 class Newcomer(NamedTuple):
@@ -42,6 +44,7 @@ class Fitted:
         one_hot: the fields that give a row at most one feature, of value 1.
         probes: each draw's score on some training rows, for `diagnose`. The rows are not kept.
         state: the solver's last state. It is not saved.
+        given_chains: the chains that `from_params` was given. Read `chains`.
     """
 
     model: FM
@@ -58,6 +61,7 @@ class Fitted:
     one_hot: tuple[int, ...] = ()
     probes: Float[np.ndarray, "draws probes"] | None = None
     state: Any = None
+    given_chains: int = 1
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
@@ -70,11 +74,12 @@ class Fitted:
 
     @property
     def chains(self) -> int:
-        return getattr(self.solver, "chains", 1)
+        return getattr(self.solver, "chains", self.given_chains)
 
     @cached_property
     def newcomer(self) -> Newcomer:
         hyper, missing = self.hyper, int(not self.model.linear)
+        covariance: np.ndarray | None
         if "field_mean" in hyper:
             mean = np.pad(hyper["field_mean"], [(0, 0), (0, 0), (missing, 0)])
             covariance = np.linalg.inv(np.asarray(hyper["field_precision"], np.float64))
@@ -85,9 +90,8 @@ class Fitted:
         if "noise_shape" in hyper:
             factor, shape = np.ones(mean.shape[:2]), np.asarray(hyper["noise_shape"])
             factor[:, noise_fields(self.task, self.encoder)] = shape / (shape - 1)
-        return jax.device_put(
-            jax.tree.map(lambda part: part.astype("f4"), Newcomer(mean, covariance, factor))
-        )
+        parts = jax.tree.map(lambda part: part.astype("f4"), (mean, covariance, factor))
+        return Newcomer(*jax.device_put(parts))
 
     def __repr__(self) -> str:
         source = (
@@ -96,9 +100,8 @@ class Fitted:
         lines = [f"{type(self.task).__name__} FM of rank {self.model.rank}, from {source}"]
         lines += [f"  {line}" for line in self.encoder.describe()]
         if isinstance(self.task, Binary) and self.labels:
-            lines.append(
-                f"predicts the probability of {self.labels[1]!r} against {self.labels[0]!r} ({self.task.link})"
-            )
+            negative, positive = self.labels
+            lines.append(f"predicts the probability of {positive!r} against {negative!r} ({self.task.link})")
         elif self.labels:
             lines.append(f"labels: {listing(self.labels, most=12)}")
         elif self.units.levels:
@@ -106,7 +109,7 @@ class Fitted:
         if self.is_posterior:
             made = getattr(self.solver, "draws", self.n_draws) * self.chains
             thinned = f", thinned from {made:,} to fit in max_bytes" if self.n_draws < made else ""
-            lines.append(f"draws: {self.n_draws:,}{thinned}")
+            lines.append(f"draws: {self.n_draws:,}{f' in {self.chains} chains' * (self.chains > 1)}{thinned}")
         if "noise_precision" in self.hyper:
             noise = self.units.scale * np.mean(np.asarray(self.hyper["noise_precision"]) ** -0.5)
             lines.append(f"noise standard deviation: {noise:.4g}")
@@ -114,15 +117,15 @@ class Fitted:
 
     def _losses(self) -> list[str]:
         name, power = ("RMSE", 0.5) if isinstance(self.task, Regression) else ("log loss", 1)
-        lines = []
-        if "loss" in self.trace:
-            lines.append(
-                f"training {name}{' of one draw' * self.is_posterior}: {self.trace['loss'][-1] ** power:.4g}"
-            )
-        if "validation_loss" in self.trace:
-            losses = self.trace["validation_loss"]
-            at = int(losses.argmin()) if hasattr(self.solver, "patience") else len(losses) - 1
-            lines.append(f"validation {name}: {losses[at] ** power:.4g}, at step {self.trace['step'][at]}")
+        if "loss" not in self.trace:
+            return []
+        held_out = self.trace.get("validation_loss")
+        at = held_out.argmin() if held_out is not None and getattr(self.solver, "patience", None) else -1
+        lines = [
+            f"training {name}{' of one draw' * self.is_posterior}: {self.trace['loss'][at] ** power:.4g}"
+        ]
+        if held_out is not None:
+            lines.append(f"validation {name}: {held_out[at] ** power:.4g}, at step {self.trace['step'][at]}")
         return lines
 
 
@@ -133,51 +136,82 @@ def from_params(
 
     Args:
         params: one `FMParams`, a posterior with a leading axis of draws, or NumPyro's samples of a model
-            built on `jaxfm.bayes.prior`. Scores are taken to be in the target's own units.
+            built on `jaxfm.bayes.prior`, grouped by chain or not. Scores are in the target's own units.
         encoder: the one that made your rows; by default, matrix columns are the features as they are.
         task: `Regression()` by default. Unless `Binary` names its link, it is logit for one set of
             parameters, as under SGD, and probit for a posterior, as in `jaxfm.bayes.model`.
     """
-    if not isinstance(params, FMParams | Mapping):
-        raise TypeError(
-            f"params must be FMParams or a dict of NumPyro's samples, not {type(params).__name__}."
-        )
-    draw = draw_from_sites(params) if isinstance(params, Mapping) else Draw(params, {})
-    draw = jax.tree.map(lambda part: np.array(part, np.float32), draw)
-    if draw.params.bias.ndim == 0:
-        draw = jax.tree.map(lambda part: part[None], draw)
-    bias, linear, factors = draw.params
-    if factors.ndim != 3 or factors.shape[:2] != linear.shape or linear.shape[:1] != bias.shape:
-        shapes = ", ".join(str(np.shape(part)) for part in draw.params)
-        raise ValueError(f"params must have shapes [draws], [draws, n] and [draws, n, rank], not {shapes}.")
-    if not all(np.isfinite(part).all() for part in draw.params):
-        raise ValueError("params holds NaN or infinite values.")
+    draw, chains = _read_draws(params)
+    bias, _, factors = draw.params
     n_features, rank, is_posterior = *factors.shape[1:], len(bias) > 1
     encoder, task = encoder or identity(n_features), task or Regression()
     if encoder.n_features != n_features:
         raise ValueError(f"params has {n_features:,} features, but the encoder has {encoder.n_features:,}.")
     if isinstance(task, Binary) and task.link is None:
         task = replace(task, link="probit" if is_posterior else "logit")
-    if isinstance(task, Ordinal) and "cutpoints" not in draw.hyper:
-        raise ValueError(
-            'Ordinal needs cut points: pass a dict of "bias", "linear", "factors" and "cutpoints".'
-        )
     if ("noise_shape" in draw.hyper) != bool(task.noise_by):
         raise ValueError("The task's noise_by must be the one that the samples were drawn with.")
     hyper, has_linear = draw.hyper, True
-    if "field_mean" in hyper and hyper["field_mean"].shape[1] == encoder.n_fields:
+    if "field_precision" in hyper and np.shape(hyper.get("field_mean", ()))[1:-1] == (encoder.n_fields,):
         has_linear = hyper["field_mean"].shape[2] > rank
     else:
         hyper = {name: part for name, part in hyper.items() if not name.startswith("field_")}
-    return Fitted(
-        FM(rank, linear=has_linear),
-        task,
-        encoder,
-        *jax.device_put((draw.params, hyper)),
-        task.fixed_target(),
-        is_posterior,
-        one_hot=id_fields(encoder),
-    )
+    model, units = FM(rank, linear=has_linear), task.fixed_target()
+    fitted = Fitted(model, task, encoder, draw.params, hyper, units, is_posterior, given_chains=chains)
+    return on_device(replace(fitted, one_hot=id_fields(encoder)))
+
+
+def _read_draws(params: Any) -> tuple[Draw, int]:
+    """A copy with one leading axis, chain after chain, and the number of chains."""
+    if not isinstance(params, FMParams | Mapping):
+        raise TypeError(
+            f"params must be FMParams or a dict of NumPyro's samples, not {type(params).__name__}."
+        )
+    given = draw_from_sites(params) if isinstance(params, Mapping) else Draw(params, {})
+    sites = {
+        name: np.array(part, np.float32) for name, part in (given.params._asdict() | given.hyper).items()
+    }
+    leading, linear, factors = (sites[name].shape for name in FMParams._fields)
+    if len(leading) > 2 or 0 in leading or not linear or linear[:-1] != leading or factors[:-1] != linear:
+        raise ValueError(
+            "params must have shapes [], [n] and [n, rank], after the same [draws] or [chains, draws] if "
+            f"any, not {leading}, {linear} and {factors}."
+        )
+    for name, part in sites.items():
+        if part.shape[: len(leading)] != leading:
+            raise ValueError(f"{name} must begin with the axes {leading}, as bias does, not {part.shape}.")
+        sites[name] = part.reshape(math.prod(leading), *part.shape[len(leading) :])
+    return draw_from_sites(sites), leading[0] if len(leading) == 2 else 1
+
+
+def on_device(fitted: Fitted) -> Fitted:
+    """Check draws from outside and move them. Gathers on the device are unchecked, so sizes must be right."""
+    if isinstance(fitted.task, Ordinal) != ("cutpoints" in fitted.hyper):
+        raise ValueError('Ordinal needs "cutpoints" in the dict of samples, and no other task takes them.')
+    n, fields, k = fitted.encoder.n_features, fitted.encoder.n_fields, fitted.model.linear + fitted.model.rank
+    shapes: dict[str, tuple[int, ...]] = {
+        "linear": (n,),
+        "factors": (n, fitted.model.rank),
+        "field_mean": (fields, k),
+        "field_precision": (fields, k, k),
+        "field_scale": (fields, k),
+        "noise_weights": (n,),
+        "noise_shape": (len(column_tuple(fitted.task.noise_by)),),
+        "cutpoints": (len(fitted.units.levels) - 1,),
+    }
+    for name, array in {**fitted.params._asdict(), **fitted.hyper}.items():
+        if array.shape != (shape := (fitted.n_draws, *shapes.get(name, ()))):
+            raise ValueError(f"{name} must have the shape {shape} here, not {array.shape}.")
+        if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+            raise ValueError(f"{name} holds NaN or infinite values.")
+        if name.startswith("noise") and not (array > 0).all():
+            raise ValueError(f"{name} must be positive.")
+    if (np.diff(fitted.hyper.get("cutpoints", [])) < 0).any():
+        raise ValueError("cutpoints must rise.")
+    if fitted.chains < 1 or fitted.n_draws % fitted.chains:
+        raise ValueError(f"{fitted.n_draws:,} draws do not make {fitted.chains} chains.")
+    params, hyper = jax.device_put((fitted.params, dict(fitted.hyper)))
+    return replace(fitted, params=params, hyper=hyper)
 
 
 def id_fields(encoder: Encoder) -> tuple[int, ...]:
@@ -187,16 +221,22 @@ def id_fields(encoder: Encoder) -> tuple[int, ...]:
 
 def noise_fields(task: Task, encoder: Encoder) -> list[int]:
     """The number of each `noise_by` column's field. A whole number that names no column is that number."""
-    names = [
-        encoder.field_names[name]
-        if isinstance(name, int) and str(name) not in encoder.field_names and 0 <= name < encoder.n_fields
-        else name
-        for name in np.array(task.noise_by, object)
-    ]
-    return [
-        encoder.field_names.index(name)
-        for name in match_names(names, encoder.field_names, "which noise_by names")
-    ]
+    numbers = []
+    for name in column_tuple(task.noise_by):
+        if str(name) in encoder.field_names:
+            numbers.append(encoder.field_names.index(str(name)))
+        elif isinstance(name, Integral) and name not in encoder.kinds and 0 <= int(name) < encoder.n_fields:
+            numbers.append(int(name))
+        else:
+            ids = (
+                [encoder.field_names[at] for at in id_fields(encoder)]
+                if encoder.kinds
+                else encoder.field_names
+            )
+            raise ValueError(
+                f"noise_by takes id columns, which {name!r} is not. There are: {listing(ids) or 'none'}."
+            )
+    return numbers
 
 
 def _field_statistics(

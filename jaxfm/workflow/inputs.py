@@ -11,10 +11,11 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import to_numpy
-from jaxfm.data.encoder import design
+from jaxfm.data.encoder import Encoder, design
 from jaxfm.data.table import as_vector, is_table, n_rows, split_target
 from jaxfm.io import Labelled
-from jaxfm.tasks.target import is_numeric, read_target
+from jaxfm.tasks import Task
+from jaxfm.tasks.target import Target, is_numeric, read_target
 from jaxfm.workflow.fitted import Fitted
 
 
@@ -33,10 +34,17 @@ def separate(X: Any, y: Any) -> tuple[Any, pa.Array, Hashable | None]:
 
 def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
     """The design matrix and encoded target of rows to be judged."""
-    X, target, _ = separate(X, fitted.target if y is None and is_table(X) else y)
+    return encoded_rows(fitted.encoder, fitted.task, fitted.units, fitted.target, X, y)
+
+
+def encoded_rows(
+    encoder: Encoder, task: Task, units: Target, name: Hashable | None, X: Any, y: Any
+) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
+    """As `labelled_rows`, before there is a fit. Without `y`, the target is the column `name`."""
+    X, target, _ = separate(X, name if y is None and is_table(X) else y)
     if not len(target):
         raise ValueError("There are no rows to evaluate.")
-    return design(fitted.encoder, X), fitted.task.encode(target, fitted.units)
+    return design(encoder, X), task.encode(target, units)
 
 
 def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
@@ -56,7 +64,7 @@ def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
 def read_key(key: Any) -> PRNGKeyArray:
     """A typed key from a seed, a typed key or a raw one."""
     if isinstance(key, Integral) and 0 <= int(key) < 2**64:
-        return jax.random.wrap_key_data(np.array(divmod(int(key), 2**32), np.uint32), impl="threefry2x32")
+        key = np.array(divmod(int(key), 2**32), np.uint32)
     if (
         isinstance(key, jax.Array)
         and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

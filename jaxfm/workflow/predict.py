@@ -29,7 +29,7 @@ def probabilities(fitted: Fitted, X: Any) -> Float[np.ndarray, "rows labels"]:
     """The probability of each of `fitted.labels`, for a binary or ordinal task."""
     if isinstance(check_fitted(fitted).task, Regression):
         raise ValueError("A regression has no labels: use interval, or fit with task=Binary() or Ordinal().")
-    unscaled = _summary(fitted, X, _probabilities).T.astype(np.float64)
+    unscaled = _finite(_summary(fitted, X, _probabilities)).T.astype(np.float64)
     return unscaled / unscaled.sum(axis=1, keepdims=True)
 
 
@@ -62,12 +62,13 @@ def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
 
     Returns:
         `rmse` and `mae`, except for a binary task, which has `auc`; `accuracy` and `log_loss` where there
-        are labels; and for a posterior `log_density`, the mean log predictive density, and `coverage`, the
-        share of rows inside their 90% interval, unless the task is binary.
+        are labels; and for a posterior `log_density`, the mean log predictive density, and unless the task
+        is binary `coverage`, the share of rows inside their 90% interval.
     """
     matrix, encoded = labelled_rows(check_fitted(fitted), X, y)
     task, units = fitted.task, fitted.units
-    has_interval = fitted.is_posterior and not isinstance(task, Binary) and _knows_noise(fitted)
+    has_density = fitted.is_posterior and _knows_noise(fitted)
+    has_interval = has_density and not isinstance(task, Binary)
     found = summarise(
         fitted, batches(fitted, matrix, encoded), _figures, tail_shares(0.9) if has_interval else None
     )
@@ -79,8 +80,9 @@ def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
         figures = metrics.errors(units.restore(standardised), mean)
     if not isinstance(task, Regression):
         figures |= {"accuracy": float(np.mean(found["likeliest"] == encoded)), "log_loss": -log_density}
-    if has_interval:
+    if has_density:
         figures["log_density"] = log_density - float(np.log(units.scale))
+    if has_interval:
         value = standardised.astype(np.float32)
         figures["coverage"] = float(np.mean((found["ends"][0] <= value) & (value <= found["ends"][1])))
     return figures
@@ -123,11 +125,15 @@ def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> 
     return summarise(fitted, batches(fitted, design(check_fitted(fitted).encoder, X)), summary, settings)
 
 
-def _restore(fitted: Fitted, standardised: np.ndarray) -> np.ndarray:
-    if not np.isfinite(standardised).all():
-        row = np.argwhere(~np.isfinite(standardised))[0, -1]
+def _finite(values: Float[np.ndarray, "... rows"]) -> Float[np.ndarray, "... rows"]:
+    if not np.isfinite(values).all():
+        row = np.argwhere(~np.isfinite(values))[0, -1]
         raise FloatingPointError(f"The score of row {row} overflows: its values are too large for float32.")
-    values = fitted.units.restore(standardised)
+    return values
+
+
+def _restore(fitted: Fitted, standardised: Float[np.ndarray, "... rows"]) -> Float[np.ndarray, "... rows"]:
+    values = fitted.units.restore(_finite(standardised))
     # An average of clipped draws can round to just outside their bounds.
     return values.clip(levels[0], levels[-1], out=values) if (levels := fitted.units.levels) else values
 
@@ -155,15 +161,11 @@ def _quantiles(task: Regression | Ordinal, belief: Belief, y: Array, shares: Arr
 
 
 def _mean_quantiles(task: Task, belief: Belief, y: Array, shares: Array) -> Float[Array, "2 rows"]:
-    """E[y] rises with the score, so its quantiles are the link of the score's."""
-    cuts, score = belief.cutpoints, belief.score
-    if cuts is not None:
-        # Scores and cut points can drift together, and only their difference means anything.
-        centre = cuts.mean(1, keepdims=True)
-        score, cuts = score - centre, (cuts - centre).mean(0, keepdims=True)
-    ends = mixture_quantiles(score, jnp.sqrt(belief.doubt), shares)
-    typical = Belief(ends[0][None], jnp.zeros(()), belief.noise.mean(0, keepdims=True), cuts, belief.levels)
-    return jnp.concatenate([task.mean(typical._replace(score=end[None])) for end in ends])
+    if isinstance(task, Ordinal):
+        return task.mean_quantiles(belief, shares)
+    # E[y] is one rising function of the score, so its quantiles are that function of the score's.
+    ends = mixture_quantiles(belief.score, jnp.sqrt(belief.doubt), shares)
+    return task.mean(belief._replace(score=ends, doubt=jnp.zeros(())))
 
 
 def _log_density(task: Task, belief: Belief, y: Array) -> Float[Array, " rows"]:

@@ -7,7 +7,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -18,11 +17,13 @@ from jaxfm.models.fm import FM, FMParams, Prior
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs
 from jaxfm.tasks import Binary, Ordinal, Regression
 from jaxfm.tasks.target import Target
-from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.fitted import Fitted, on_device
 from jaxfm.workflow.predict import check_fitted
 
 FORMAT = 1
-_KINDS = {kind.__name__: kind for kind in (Regression, Binary, Ordinal, Gibbs, NUTS, ALS, SGD)}
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Regression, Binary, Ordinal, Gibbs, NUTS, ALS, SGD)
+}
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
@@ -43,7 +44,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "solver": fitted.solver and _settings(fitted.solver),
         "units": asdict(fitted.units),
         "encoder": encoder_meta,
-        **{name: getattr(fitted, name) for name in ("is_posterior", "target", "n_rows", "one_hot")},
+        **{name: getattr(fitted, name) for name in ("is_posterior", "target", "n_rows", "one_hot", "chains")},
     }
     metadata = {"jaxfm": json.dumps(meta, default=_plain)}
     final = Path(os.path.realpath(path))
@@ -91,7 +92,7 @@ def load(path: str | os.PathLike[str]) -> Fitted:
     try:
         meta = json.loads(metadata["jaxfm"])
         if meta["format"] <= FORMAT:
-            return _checked(_rebuild(meta, groups))
+            return on_device(_rebuild(meta, groups))
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise ValueError(f"{path} is a damaged jaxfm model: {error!r}") from error
     raise ValueError(
@@ -110,19 +111,19 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else cell_text(value)
 
 
-def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, np.ndarray]]) -> Fitted:
+def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     task, solver = (
         part and _KINDS[part["kind"]](**part["settings"]) for part in (meta["task"], meta["solver"])
     )
-    units = {
+    units: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in meta["units"].items()
     }
     return Fitted(
         model=FM(**{**meta["model"], "prior": Prior(**meta["model"]["prior"])}),
         task=task,
         encoder=from_state(meta["encoder"], groups["encoder"]),
-        params=jax.device_put(FMParams(**groups.pop("params"))),
-        hyper=jax.device_put(groups.get("hyper", {})),
+        params=FMParams(**groups["params"]),
+        hyper=groups.get("hyper", {}),
         units=Target(**units),
         is_posterior=meta["is_posterior"],
         solver=solver,
@@ -131,16 +132,5 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, np.ndarray]]) -> 
         trace=groups.get("trace", {}),
         one_hot=tuple(meta["one_hot"]),
         probes=groups.get("probes", {}).get("score"),
+        given_chains=meta["chains"],
     )
-
-
-def _checked(fitted: Fitted) -> Fitted:
-    """Gathers on the device are unchecked, so tables of the wrong size must not reach them."""
-    n, fields, k = fitted.encoder.n_features, fitted.encoder.n_fields, fitted.model.linear + fitted.model.rank
-    shapes = {"linear": (n,), "factors": (n, fitted.model.rank), "noise_weights": (n,)}
-    shapes |= {"field_mean": (fields, k), "field_precision": (fields, k, k), "field_scale": (fields, k)}
-    shapes |= {"cutpoints": (len(fitted.units.levels) - 1,), "noise_shape": np.shape(fitted.task.noise_by)}
-    for name, array in {**fitted.params._asdict(), **fitted.hyper}.items():
-        if array.shape != (fitted.n_draws, *shapes.get(name, ())) or not np.isfinite(array).all():
-            raise ValueError(f"{name} has the wrong shape {array.shape}, or is not finite")
-    return fitted

@@ -1,0 +1,41 @@
+"""The loss on held-out rows while a fit runs."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from scipy.sparse import csr_array
+
+from jaxfm.solvers.problem import Draw
+from jaxfm.tasks import Regression
+from jaxfm.workflow.beliefs import Batch, batches, summarise
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.predict import fit_of_rows
+
+
+class Judge:
+    """The validation loss of the average of the kept draws so far, or before those of the latest one."""
+
+    def __init__(
+        self, as_fitted: Callable[[Draw], Fitted], matrix: csr_array, y: Float[np.ndarray, " rows"]
+    ) -> None:
+        self.as_fitted, self.matrix, self.y = as_fitted, matrix, y
+        self.batches: list[Batch] = []
+        self.total, self.n_kept, self.loss = np.zeros(0), 0, np.nan
+
+    def __call__(self, draw: Draw, is_kept: bool) -> float:
+        if self.n_kept and not is_kept:
+            return self.loss
+        fitted = self.as_fitted(jax.tree.map(lambda part: np.asarray(part)[None], draw))
+        self.batches = self.batches or batches(fitted, self.matrix, self.y)
+        found = summarise(fitted, self.batches, fit_of_rows).astype(np.float64)
+        count = self.n_kept + 1
+        if isinstance(fitted.task, Regression):
+            self.total = self.total + found if self.n_kept else found
+            self.loss = float(np.mean((self.total / count - self.y) ** 2)) * fitted.units.scale**2
+        else:
+            self.total = np.logaddexp(self.total, found) if self.n_kept else found
+            self.loss = float(np.log(count) - self.total.mean())
+        self.n_kept += is_kept
+        return self.loss
