@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.rows import Rows, to_csr
 from jaxfm.models.fm import FM
 from jaxfm.solvers import gibbs
-from jaxfm.solvers.numpyro_model import Fields, checked_fields, checked_target, noise_field_numbers
+from jaxfm.solvers.numpyro_model import Fields, all_sites, checked_fields, checked_target, noise_field_numbers
 from jaxfm.solvers.problem import Problem, Run, without_padding
 from jaxfm.tasks import Binary, Task
 
@@ -62,9 +62,9 @@ class GibbsKernel(MCMCKernel):
         if init_params is not None:
             raise ValueError("GibbsKernel makes its own start; to continue a run, set post_warmup_state.")
         with jax.ensure_compile_time_eval():  # parallel chains call this under a trace
-            self._run = gibbs.Gibbs().prepare(self._problem(*model_args, **model_kwargs))
+            self._run = gibbs.Gibbs(thin=1).prepare(self._problem(*model_args, **model_kwargs))
             first = self._run.init()
-        state = _for_each_chain(partial(self._state, first, jnp.zeros((), "f4")), rng_key)(rng_key)
+        state = jax.jit(_for_each_chain(partial(self._state, first, jnp.zeros((), "f4")), rng_key))(rng_key)
         # The first sweeps are not exact, so a short warm-up must not let them through.
         for _ in range(num_warmup, gibbs.START_SWEEPS):
             state = self.sample(state, model_args, model_kwargs)
@@ -90,19 +90,25 @@ class GibbsKernel(MCMCKernel):
         weights: Float[ArrayLike, " rows"] | None = None,
     ) -> Problem:
         fields, task = self._fields, self._task
-        matrix = to_csr(rows, len(fields)) if isinstance(rows, Rows) else csr_array(np.asarray(rows, np.float32))
+        matrix = (
+            to_csr(rows, len(fields)) if isinstance(rows, Rows) else csr_array(np.asarray(rows, np.float32))
+        )
         target = np.asarray(checked_target(y, task, matrix.shape[:1]), np.float64)
         weight = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
-        if matrix.shape[1] != len(fields) or not (np.isfinite(matrix.data).all() and np.isfinite(target).all()):
+        if matrix.shape[1] != len(fields) or not (
+            np.isfinite(matrix.data).all() and np.isfinite(target).all()
+        ):
             raise ValueError(f"rows must have {len(fields)} features, and rows and y must be finite.")
         if weight.shape != target.shape or not (np.isfinite(weight) & (weight > 0)).all():
             raise ValueError("weights must be one positive number for each row.")
         names = tuple(map(str, range(fields.max() + 1)))
-        return Problem(self._model, task, matrix, target, weight, fields, names, noise_field_numbers(task, fields))
+        return Problem(
+            self._model, task, matrix, target, weight, fields, names, noise_field_numbers(task, fields)
+        )
 
     def _state(self, sampler: gibbs.State, loss: Float[Array, ""], key: PRNGKeyArray) -> GibbsState:
-        params, hyper = without_padding(self._run.draw(sampler), len(self._fields))
-        return GibbsState({**params._asdict(), **hyper}, sampler, loss, key)
+        draw = without_padding(self._run.draw(sampler), len(self._fields))
+        return GibbsState(all_sites(self._model, self._task, self._fields, draw), sampler, loss, key)
 
 
 def _for_each_chain(function: Callable[[Any], GibbsState], key: PRNGKeyArray) -> Callable[[Any], GibbsState]:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import penalty, sweep
+from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
@@ -103,7 +104,9 @@ def step(
         gram, moment = sweep.gather_evidence(model, plan, working, params, cache, block)
         l2 = prior.of(usage.fields[block.features], usage.mass[block.features])[:, int(not model.linear) :]
         precision = gram + np.eye(theta.shape[1], dtype="f4") * (l2[:, None] + _DAMPING)
-        solved = sweep.draw_gaussian(precision, moment + _DAMPING * theta, theta)
+        solved = draw_gaussian(
+            precision, moment + _DAMPING * theta, theta, jnp.zeros((2, 1), "f4"), 0.0, plan.rounding
+        )
         return sweep.write(model, params, block, solved), cache
 
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:

@@ -1,8 +1,9 @@
 """The blocked Gibbs sampler. `step` is one whole sweep, hyperparameters included."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
+from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.plan import Plan, padded_features
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
@@ -30,15 +33,21 @@ class Gibbs(Sampler):
     """Draws from the posterior of `jaxfm.bayes.model`, a set of features at a time.
 
     Attributes:
-        warmup: sweeps to discard, at least 5: those start the chain, and are not exact.
-        draws: sweeps to keep, in each chain.
+        warmup: steps to discard, besides any of the first 5 sweeps, which start the chain and are not exact.
+        draws: steps to keep, in each chain.
         chains: independent chains, run one after another.
         max_bytes: the memory for kept draws. More than fit are thinned.
+        thin: sweeps in a step. By default it is 1, and up to 5 on data so small that sweeps are nearly free.
     """
 
     warmup: int = 50
     draws: int = 200
-    least_warmup: ClassVar[int] = START_SWEEPS
+    thin: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.thin is not None:
+            check_whole(self, thin=1)
 
     @property
     def steps(self) -> int:
@@ -51,7 +60,13 @@ class Gibbs(Sampler):
         if not isinstance(problem.task, Regression):
             problem = _with_weights_as_copies(problem)
         data, model, task = make_data(problem), problem.model, type(problem.task)
-        return Run(partial(init, problem, data), partial(step, model, task), data, partial(as_draw, task))
+        sweeps = self.thin or _free_sweeps(problem)
+        # Without thinning or a short warm-up, a step is one sweep.
+        skipped = max(START_SWEEPS - self.warmup * sweeps, 0)
+        advance = partial(step, model, task)
+        if sweeps > 1 or skipped:
+            advance = partial(_repeat, advance, sweeps, skipped)
+        return Run(partial(init, problem, data), advance, data, partial(as_draw, task))
 
 
 class Data(NamedTuple):
@@ -126,17 +141,17 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         cuts=(max(len(state.cutpoints), 1) + 4,),
         gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
         precision=(n_fields, k, k),
-        mean=(n_fields, k),
+        mean=(n_fields, 2, k),
         factor_scale=(2,),
-        field_move=(n_fields, 2 * k),
+        field_move=(n_fields, 2, 2 * k),
         noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
         noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
         latent=state.latent.shape,
-        theta=(len(state.params.linear), k),
+        theta=(len(state.params.linear), 2, k),
     )
     *prior_gammas, noise_gamma = variates.gammas(shapes, drawn["gammas"])
     is_first, is_fixed = state.sweeps == 0, state.sweeps < FIXED_PRIOR_SWEEPS
-    scattered = 0.45 * state.hierarchy.factor_scale * drawn["theta"][:, int(model.linear) :]
+    scattered = 0.45 * state.hierarchy.factor_scale * drawn["theta"][:, 0, int(model.linear) :]
     state = state._replace(
         params=state.params._replace(factors=jnp.where(is_first, scattered, state.params.factors))
     )
@@ -169,7 +184,9 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
 
 
-def draw_bias(model: FM, target: Float[Array, " slots"], weight: Float[Array, " slots"], normal: Float[Array, ""]) -> Float[Array, ""]:
+def draw_bias(
+    model: FM, target: Float[Array, " slots"], weight: Float[Array, " slots"], normal: Float[Array, ""]
+) -> Float[Array, ""]:
     """bias ~ N(Σ weight · target / A, 1 / A), where A = Σ weight + 1 / prior.bias²."""
     precision = weight.sum() + model.prior.bias**-2
     return ((weight * target).sum() + jnp.sqrt(precision) * normal) / precision
@@ -206,19 +223,22 @@ def _draw_features(
         def draw_block(block: Block, carry: tuple[FMParams, Evidence]) -> tuple[FMParams, Evidence]:
             params, whole = carry
             evidence = sweep.gather_evidence(model, plan, working, params, cache, block)
-            theta = sweep.draw_gaussian(
+            theta = draw_gaussian(
                 evidence.gram + precision,
-                evidence.moment + sweep.apply(precision, mean),
+                evidence.moment + apply(precision, mean),
                 sweep.read(model, params, block),
                 jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features)),
                 overrelaxation,
+                plan.rounding,
             )
             whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean))
             return sweep.write(model, params, block, theta), whole
 
         nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
         params, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, nothing))
-        move = hierarchy.draw_field_move(outer, mean, scale, whole, sweep.pick(drawn["field_move"], field))
+        move = hierarchy.draw_field_move(
+            outer, mean, scale, whole, sweep.pick(drawn["field_move"], field), plan.rounding
+        )
         shift, stretch = jnp.where(is_whole_field & ~is_fixed, move, 0)
 
         def move_block(block: Block, params: FMParams) -> FMParams:
@@ -248,7 +268,9 @@ def _draw_probit(
     training, bias, is_ordinal = data.training, state.params.bias, task is Ordinal
     probit = latents.Probit(score, jnp.sqrt(_id_weights(state, data)), training.y, training.weight > 0)
     cuts, is_starting = state.cutpoints if is_ordinal else -bias[None], state.sweeps < START_SWEEPS
-    move = latents.draw_cuts(probit, cuts, model.prior.bias, drawn["cuts"], is_starting, is_ordinal or model.bias)
+    move = latents.draw_cuts(
+        probit, cuts, model.prior.bias, drawn["cuts"], is_starting, is_ordinal or model.bias
+    )
     overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, OVERRELAXATION)
     latent = latents.draw_latents(probit, move, state.latent - bias, drawn["latent"], overrelaxation)
     if is_ordinal:
@@ -284,6 +306,21 @@ def _id_weights(state: State, data: Data) -> Float[Array, " #slots"]:
     if not len(state.noise_shape):
         return jnp.ones(1, "f4")
     return sweep.take(state.noise_weights, data.noise_ids).prod(0)
+
+
+def _repeat(
+    sweep_once: Callable, sweeps: int, skipped: int, key: PRNGKeyArray, state: State, data: Data
+) -> tuple[State, Figures]:
+    """Several sweeps as one step. The chain's first step takes `skipped` more."""
+    for number in range(sweeps + (skipped if skipped and state.sweeps == 0 else 0)):
+        state, figures = sweep_once(jax.random.fold_in(key, number), state, data)
+    return state, figures
+
+
+def _free_sweeps(problem: Problem) -> int:
+    """How many sweeps take a few milliseconds in all. It is odd, to keep the gain of overrelaxation."""
+    work = (problem.matrix.nnz + 50 * len(problem.fields)) * (problem.model.rank + 8)
+    return 5 if work < 2e5 else 3 if work < 4e5 else 1
 
 
 def _with_weights_as_copies(problem: Problem) -> Problem:

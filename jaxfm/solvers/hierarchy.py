@@ -15,8 +15,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxfm.models.fm import FM, FMParams
+from jaxfm.solvers.gaussian import apply, draw_gaussian, matmul
 from jaxfm.solvers.plan import Plan
-from jaxfm.solvers.sweep import ROUNDING, Block, Evidence, apply, draw_gaussian, matmul, over_blocks, pick, read
+from jaxfm.solvers.sweep import Block, Evidence, over_blocks, pick, read
 from jaxfm.solvers.variates import exponential
 
 
@@ -92,7 +93,7 @@ def draw_precision(
     """Λ ~ Wishart(ν + k − 1 + n, (ν diag(s²) + Σ d dᵀ)⁻¹), by Bartlett's decomposition."""
     identity = np.eye(gammas.shape[-1], dtype=np.float32)
     scatter = (
-        moments.second * (1 + ROUNDING * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
+        moments.second * (1 + 1e-6 * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
     )
     bartlett = jnp.tril(noise, -1) + identity * jnp.sqrt(2 * gammas)[..., None]
     lower = lax.linalg.cholesky(scatter, symmetrize_input=False)
@@ -111,7 +112,7 @@ def draw_scale(model: FM, old: Hierarchy, gammas: Float[Array, "fields k"]) -> F
 
 
 def draw_mean(
-    model: FM, old: Hierarchy, moments: Moments, noise: Float[Array, "fields k"]
+    model: FM, old: Hierarchy, moments: Moments, noise: Float[Array, "fields 2 k"]
 ) -> Float[Array, "fields k"]:
     """μ ~ N(A⁻¹ Λ Σ θ, A⁻¹), where A = n Λ + diag(1 / τ²)."""
     outer = outer_scales(model, old.factor_scale) ** -2
@@ -152,7 +153,8 @@ def draw_field_move(
     mean: Float[Array, " k"],
     scale: Float[Array, " k"],
     evidence: Evidence,
-    noise: Float[Array, " 2k"],
+    noise: Float[Array, "2 2k"],
+    rounding: Float[Array, ""],
 ) -> Float[Array, "2 k"]:
     """Redraw (μ, s) of a one-hot field with (θ − μ) / s held fixed; returns the shift and the stretch.
 
@@ -161,7 +163,9 @@ def draw_field_move(
     """
     precision = evidence.gram + jnp.diag(jnp.concatenate([outer**-2, (scale / outer) ** 2]))
     current = jnp.concatenate([mean, jnp.ones_like(mean)])
-    return (draw_gaussian(precision, evidence.moment, current, noise) - current).reshape(2, -1)
+    return (draw_gaussian(precision, evidence.moment, current, noise, rounding=rounding) - current).reshape(
+        2, -1
+    )
 
 
 def moved(

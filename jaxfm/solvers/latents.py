@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxfm.solvers.sweep import apply, draw_gaussian, matmul
+from jaxfm.solvers.gaussian import apply, draw_gaussian, matmul
 from jaxfm.solvers.variates import exponential
 from jaxfm.tasks import normal
 from jaxfm.tasks.normal import Truncated
@@ -33,7 +33,11 @@ class Move(NamedTuple):
 
 
 def draw_latents(
-    probit: Probit, move: Move, latent: Float[Array, " slots"], noise: Float[Array, " slots"], overrelaxation: Array
+    probit: Probit,
+    move: Move,
+    latent: Float[Array, " slots"],
+    noise: Float[Array, " slots"],
+    overrelaxation: Array,
 ) -> Float[Array, " slots"]:
     """z ~ N(score, 1 / root²), truncated to its label's interval.
 
@@ -65,12 +69,17 @@ def draw_cuts(
     def propose(point: Array, _: None) -> tuple[Array, tuple]:
         ends = (jnp.stack(bounds(point, probit.y)) - probit.score) * probit.root
         truncated = normal.between(*ends)
-        down, up = probit.is_row * probit.root * jnp.exp(jnp.minimum(normal.log_density(ends) - truncated.log_mass, 10))
+        down, up = (
+            probit.is_row
+            * probit.root
+            * jnp.exp(jnp.minimum(normal.log_density(ends) - truncated.log_mass, 10))
+        )
         slopes = jnp.where(probit.y == codes, up, 0) - jnp.where(probit.y == codes + 1, down, 0)
         precision = matmul(slopes, slopes.T) + np.eye(n_cuts, dtype=np.float32) / prior_scale**2
         gradient = slopes.sum(1) - point / prior_scale**2
         both = jnp.stack([precision, precision]), jnp.stack([gradient, gradient])
-        drift, step = draw_gaussian(*both, 0.0, np.float32([[0], [1]]) * noise[:n_cuts], damping)
+        none_then_some = np.array([[[0], [0]], [[1], [0]]], np.float32) * noise[:n_cuts]
+        drift, step = draw_gaussian(*both, jnp.zeros_like(point), none_then_some, damping, rounding=0.0)
         return point + step, (point, truncated, precision, point + drift)
 
     # The second round weighs the first one's proposal, with the same compiled code.

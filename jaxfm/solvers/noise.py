@@ -14,6 +14,7 @@ from jaxfm.solvers.variates import exponential
 
 # At the upper end the weights differ by 3%, which is as good as even noise.
 SHAPE_RANGE = (2.0, 1000.0)
+LOG_SHAPE_RANGE = tuple(map(math.log, SHAPE_RANGE))
 SHAPE_STEPS = (1.5, 0.5, 0.15, 0.04)
 
 
@@ -24,27 +25,31 @@ def draw_noise_precision(
     return gamma / (prior.noise_rate + squares / 2)
 
 
+def log_evidence(
+    a: Float[Array, ""], count: Float[Array, " features"], squares: Float[Array, " features"]
+) -> Float[Array, " features"]:
+    """log(aᵃ Γ(a + n / 2) / (Γ(a) (a + S / 2)^(a + n / 2))): each id's likelihood, its weight integrated out.
+
+    An id has n rows, whose squared residuals sum to S.
+    """
+    # Stirling's series, as two log-gammas of large numbers would cancel in float32.
+    h = count / 2
+    rising = (a + h - 0.5) * jnp.log1p(h / a) - h + _stirling(a + h) - _stirling(a)
+    return rising - (a + h) * jnp.log1p(squares / (2 * a))
+
+
 def draw_noise_shape(
     shape: Float[Array, ""],
     count: Float[Array, " features"],
     squares: Float[Array, " features"],
     noise: Float[Array, "steps 3"],
 ) -> Float[Array, ""]:
-    """p(a) ∝ Π_ids aᵃ Γ(a + n / 2) / (Γ(a) (a + S / 2)^(a + n / 2)), with the weights integrated out.
-
-    An id has n rows, whose squared residuals sum to S. This takes a Metropolis step of each of a few sizes.
-    """
-
-    def log_evidence(a: Float[Array, ""]) -> Float[Array, " features"]:
-        # Stirling's series, as two log-gammas of large numbers would cancel in float32.
-        h = count / 2
-        rising = (a + h - 0.5) * jnp.log1p(h / a) - h + _stirling(a + h) - _stirling(a)
-        return rising - (a + h) * jnp.log1p(squares / (2 * a))
+    """p(log a) ∝ exp(Σ_ids log_evidence), by a Metropolis step of each of a few sizes."""
 
     def walk(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
         size, normals = drawn
         proposed = current * jnp.exp(size * normals[0])
-        gain = (log_evidence(proposed) - log_evidence(current)).sum()
+        gain = (log_evidence(proposed, count, squares) - log_evidence(current, count, squares)).sum()
         is_inside = (SHAPE_RANGE[0] < proposed) & (proposed < SHAPE_RANGE[1])
         return jnp.where(is_inside & (-exponential(normals[1:]) < gain), proposed, current), None
 
@@ -54,6 +59,3 @@ def draw_noise_shape(
 def _stirling(x: Float[Array, "..."]) -> Float[Array, "..."]:
     """log Γ(x) − ((x − ½) log x − x + ½ log 2π), to 5e-6 from x = 2."""
     return (1 / 12 - (1 / 360 - 1 / (1260 * x**2)) / x**2) / x
-
-
-LOG_SHAPE_RANGE = tuple(map(math.log, SHAPE_RANGE))

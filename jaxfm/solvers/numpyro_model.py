@@ -10,9 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
 from jaxfm.models.fm import FM, FMParams, Pool, join, pool_rows, total
+from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.hierarchy import outer_scales
 from jaxfm.solvers.noise import LOG_SHAPE_RANGE
-from jaxfm.solvers.sweep import apply, matmul
+from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal
 from jaxfm.tasks.ordinal import bounds
 
@@ -47,8 +48,10 @@ def prior(model: FM, n_features: int, fields: Fields = None) -> FMParams:
     root = root / settings.degrees**0.5
     numpyro.deterministic("field_precision", matmul(root, root.mT) / (scale[:, :, None] * scale[:, None]))
     identity = jnp.broadcast_to(jnp.eye(k), root.shape)
-    colouring = jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True, transpose_a=True)
-    theta = mean[fields] + scale[fields] * apply(colouring[fields], _standard("weights_raw", n_features, k))
+    inverse = jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    theta = mean[fields] + scale[fields] * _times_own(
+        _standard("weights_raw", n_features, k), inverse, fields
+    )
 
     bias = numpyro.sample("bias", dist.Normal(0, settings.bias)) if model.bias else _zero_bias()
     linear = numpyro.deterministic("linear", theta[:, 0] if model.linear else jnp.zeros(n_features))
@@ -106,6 +109,33 @@ def model(
         numpyro.sample("y", likelihood, obs=y)
 
 
+def all_sites(model: FM, task: Task, fields: Int[np.ndarray, " features"], draw: Draw) -> dict[str, Array]:
+    """The value of every latent site of `model` at a Gibbs draw, which NumPyro's tools need."""
+    params, hyper = draw
+    mean, scale, outer = hyper["field_mean"], hyper["field_scale"], outer_scales(model, hyper["factor_scale"])
+    root = jnp.linalg.cholesky(hyper["field_precision"] * scale[:, :, None] * scale[:, None])
+    theta = jnp.column_stack([params.linear, params.factors])[:, int(not model.linear) :]
+    sites = {**params._asdict(), **hyper, "field_mean_raw": mean / outer, "field_scale_raw": scale / outer}
+    sites["weights_raw"] = _times_own((theta - mean[fields]) / scale[fields], root, fields)
+    sites["wishart_diagonal"] = model.prior.degrees * jnp.diagonal(root, axis1=1, axis2=2) ** 2
+    if len(outer) > 1:
+        sites["wishart_lower"] = model.prior.degrees**0.5 * root[:, *jnp.tril_indices(len(outer), -1)]
+    if task.noise_by:
+        (ids, column), shape = _noise_ids(task, fields), hyper["noise_shape"]
+        sites["log_noise_shape"] = jnp.log(shape)
+        sites["noise_weights_raw"] = jnp.log(hyper["noise_weights"][ids]) * shape[column] ** 0.5
+    return sites
+
+
+def _times_own(
+    vectors: Float[Array, "features k"],
+    matrices: Float[Array, "fields k k"],
+    fields: Int[np.ndarray, " features"],
+) -> Float[Array, "features k"]:
+    """Each feature's vector times its field's matrix, without a copy of the matrix for every feature."""
+    return jnp.einsum("nk,gkl->ngl", vectors, matrices, precision="highest")[np.arange(len(fields)), fields]
+
+
 def _standard(name: str, *shape: int) -> Float[Array, "..."]:
     return numpyro.sample(name, dist.Normal().expand(shape).to_event(len(shape)))
 
@@ -136,12 +166,11 @@ def _cutpoints(size: int, scale: float) -> Float[Array, " cuts"]:
 
 
 def _noise_weights(task: Task, fields: Int[np.ndarray, " features"]) -> Float[Array, " features"]:
-    columns = noise_field_numbers(task, fields)
+    columns, (ids, column) = noise_field_numbers(task, fields), _noise_ids(task, fields)
     log_shape = numpyro.sample(
         "log_noise_shape", dist.Uniform(*LOG_SHAPE_RANGE).expand((len(columns),)).to_event(1)
     )
     shape = numpyro.deterministic("noise_shape", jnp.exp(log_shape))
-    ids, column = np.nonzero(fields[:, None] == np.array(columns))
     # log weight · √a is nearly standard normal whatever a is, which spares NUTS a funnel.
     standardise = [
         dist.transforms.ExpTransform().inv,
@@ -150,6 +179,11 @@ def _noise_weights(task: Task, fields: Int[np.ndarray, " features"]) -> Float[Ar
     standardised = dist.TransformedDistribution(dist.Gamma(shape[column], shape[column]), standardise)
     weights = jnp.exp(numpyro.sample("noise_weights_raw", standardised.to_event(1)) / shape[column] ** 0.5)
     return numpyro.deterministic("noise_weights", jnp.ones(len(fields)).at[ids].set(weights))
+
+
+def _noise_ids(task: Task, fields: Int[np.ndarray, " features"]) -> tuple[np.ndarray, ...]:
+    """The features that have a noise weight, and the position of each one's column in `noise_by`."""
+    return np.nonzero(fields[:, None] == np.array(noise_field_numbers(task, fields)))
 
 
 def noise_field_numbers(task: Task, fields: Int[np.ndarray, " features"]) -> tuple[int, ...]:

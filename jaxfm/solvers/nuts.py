@@ -27,7 +27,7 @@ class NUTS(Sampler):
 
     warmup: int = 300
     draws: int = 300
-    target_accept: float = 0.97
+    target_accept: float = 0.99
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,6 +17,7 @@ from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, round_up, spread
 from jaxfm.data.rows import Rows
 from jaxfm.solvers.colouring import colour
+from jaxfm.solvers.gaussian import ROUNDING
 
 # Up to this width it is faster to pool a row's other features afresh than to keep every row's pool current.
 NARROW = 4
@@ -49,6 +50,7 @@ class Plan:
     first_block: Int[Array, " stages"]
     first_position: Int[Array, " blocks"]
     first_tile: Int[Array, " blocks"]
+    rounding: Float[Array, ""]  # the relative error to allow for in a feature's sums
     block_size: int = field(metadata={"static": True})
     chunk_size: int = field(metadata={"static": True})
 
@@ -102,6 +104,7 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -
         first_block=_padded(np.append(0, np.cumsum(blocks_in_stage)), room),
         first_position=_padded(first_position, room),
         first_tile=_padded(tile_starts[first_position], room),
+        rounding=np.float32(max(ROUNDING, 2**-21 * tiles_at_position.max())),
         block_size=block_size,
         chunk_size=chunk_size,
     )

@@ -1,7 +1,6 @@
 """The settings that the two samplers share."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from jaxfm.checks import check_positive, check_whole
 
@@ -12,10 +11,9 @@ class Sampler:
     draws: int
     chains: int = 1
     max_bytes: float = 2e9
-    least_warmup: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        check_whole(self, warmup=self.least_warmup, draws=1, chains=1)
+        check_whole(self, warmup=0, draws=1, chains=1)
         check_positive(self, "max_bytes")
 
     def describe(self) -> str:

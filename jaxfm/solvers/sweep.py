@@ -18,15 +18,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, total
+from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
 
 Carry = TypeVar("Carry")
 
-# Accelerators round matrix products to a few digits unless asked not to.
-matmul = partial(jnp.matmul, precision="highest")
 _CHECKED = "promise_in_bounds"  # the plan was made on the host
-ROUNDING = 2e-6
 
 
 class Training(NamedTuple):
@@ -65,7 +63,9 @@ class Evidence(NamedTuple):
     """What the rows say about each feature of a block."""
 
     gram: Float[Array, "block k k"]  # Σ weight h hᵀ
-    moment: Float[Array, "block k"]  # Σ weight h rest, where rest is the target less the other features' score
+    moment: Float[
+        Array, "block k"
+    ]  # Σ weight h rest, where rest is the target less the other features' score
 
 
 def lay_out(problem: Problem) -> tuple[Training, Int[np.ndarray, " rows"]]:
@@ -114,9 +114,13 @@ def read(model: FM, params: FMParams, block: Block) -> Float[Array, "block k"]:
 
 def write(model: FM, params: FMParams, block: Block, theta: Float[Array, "block k"]) -> FMParams:
     theta = jnp.where(block.is_real[:, None], theta, 0)
-    factors = params.factors.at[block.features].set(theta[:, int(model.linear) :], mode=_CHECKED, wrap_negative_indices=False)
+    factors = params.factors.at[block.features].set(
+        theta[:, int(model.linear) :], mode=_CHECKED, wrap_negative_indices=False
+    )
     linear = (
-        params.linear.at[block.features].set(theta[:, 0], mode=_CHECKED, wrap_negative_indices=False) if model.linear else params.linear
+        params.linear.at[block.features].set(theta[:, 0], mode=_CHECKED, wrap_negative_indices=False)
+        if model.linear
+        else params.linear
     )
     return params._replace(linear=linear, factors=factors)
 
@@ -131,9 +135,15 @@ def gather_evidence(
         root = take(working.root, tiles.slot)
         h, others_score = _design(plan, tiles, root * tiles.value, params, cache)
         # Products at the bare rank, with the linear weight's parts beside them, suit vector units best.
-        margins = jnp.stack([tiles.value, take(working.target, tiles.slot) - others_score], axis=1) * root[:, None]
+        margins = (
+            jnp.stack([tiles.value, take(working.target, tiles.slot) - others_score], axis=1) * root[:, None]
+        )
         # Without the barrier XLA folds the transpose into a slower product that runs on one thread.
-        parts = matmul(lax.optimization_barrier(h.mT), h), matmul(margins, h), (margins * margins[:, :1]).sum(-1)
+        parts = (
+            matmul(lax.optimization_barrier(h.mT), h),
+            matmul(margins, h),
+            (margins * margins[:, :1]).sum(-1),
+        )
         owner = jnp.where(is_inside, tiles.position - block.first_position, size)
         return tuple(
             whole.at[owner].add(part, mode="drop", wrap_negative_indices=False)
@@ -150,33 +160,6 @@ def gather_evidence(
     return Evidence(jnp.where(is_edge[:, None], edges[:, :1], gram), edges[:, 1])
 
 
-def apply(matrix: Float[Array, "*batch k k"], vector: Float[Array, "*batch k"]) -> Float[Array, "*batch k"]:
-    return (matrix * vector[..., None, :]).sum(-1)
-
-
-def draw_gaussian(
-    precision: Float[Array, "*batch k k"],
-    moment: Float[Array, "*batch k"],
-    current: Float[Array, "*batch k"] | float,
-    noise: Float[Array, "*batch k"] | float = 0.0,
-    overrelaxation: Float[Array, ""] | float = 0.0,
-) -> Float[Array, "*batch k"]:
-    """A draw from N(m, A⁻¹), given the precision A and the moment A m. Without `noise` it is the mean.
-
-    With overrelaxation ρ < 0 the draw lands on the far side of the mean from the `current` value θ, at
-    m + ρ (θ − m) + √(1 − ρ²) ε, which keeps the same distribution (Adler 1981).
-    """
-    # Float32 sums of many rows can be indefinite at the level of their rounding. This much more precision,
-    # centred on the current value, pulls towards nothing.
-    is_diagonal = np.eye(precision.shape[-1], dtype=bool)
-    moment = moment + ROUNDING * jnp.diagonal(precision, axis1=-2, axis2=-1) * current
-    # The matrix is symmetric, and its transpose already has the layout that LAPACK wants.
-    lower = lax.linalg.cholesky((precision * np.float32(1 + ROUNDING * is_diagonal)).mT, symmetrize_input=False)
-    solve = partial(lax.linalg.triangular_solve, lower, left_side=True, lower=True)
-    whitened = (1 - overrelaxation) * solve(moment) + jnp.sqrt(1 - overrelaxation**2) * noise
-    return overrelaxation * current + solve(whitened, transpose_a=True)
-
-
 def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array, ""]) -> Cache | None:
     """Bring the pools up to date with a stage's new parameters, touching only that stage's rows."""
     if cache is None:
@@ -186,7 +169,9 @@ def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array,
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], pools: Pool) -> Pool:
         tiles = tiles._replace(value=tiles.value * is_inside[:, None])
         return jax.tree.map(
-            lambda whole, new, old: whole.at[tiles.slot].add(new - old, mode=_CHECKED, wrap_negative_indices=False),
+            lambda whole, new, old: whole.at[tiles.slot].add(
+                new - old, mode=_CHECKED, wrap_negative_indices=False
+            ),
             *(pools, _pool_own(plan, tiles, params), _pool_own(plan, tiles, before)),
         )
 

@@ -23,7 +23,9 @@ def normals(key: PRNGKeyArray, **shapes: tuple[int, ...]) -> dict[str, Float[Arr
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
     draw = partial(jax.random.normal, key, (int(ends[-1]),), jnp.float32)
     # A branch that XLA cannot see through, or it would compile the transform again into every consumer.
-    parts = jnp.split(lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4")), ends[:-1])
+    parts = jnp.split(
+        lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4")), ends[:-1]
+    )
     return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
