@@ -117,7 +117,7 @@ def test_draws_beyond_the_budget_are_thinned_and_the_summary_says_so():
         ("gibbs", "binary"),
         ("als", "regression"),
         ("sgd", "binary"),
-        ("sgd", "ordinal"),
+        ("gibbs", "ordinal"),
     ],
 )
 def test_the_last_validation_loss_is_that_of_the_result(solver, task):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from jaxfm.cli.entry import in_flags
+from jaxfm.cli.flags import in_flags
 from jaxfm.cli.ids import as_known, training_ids
 from jaxfm.cli.output import print_figures, write_columns
 

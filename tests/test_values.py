@@ -24,6 +24,12 @@ TWINS = SOLVERS | {"gibbs": jaxfm.Gibbs(warmup=6, draws=4)}
 every_twin = pytest.mark.parametrize("solver", TWINS.values(), ids=TWINS)
 
 
+def by_default(name):
+    """Every solver, but only one in the default run: each of these shapes compiles anew."""
+    marked = [pytest.param(other, marks=[pytest.mark.slow] * (other != name)) for other in SOLVERS]
+    return pytest.mark.parametrize("solver", marked)
+
+
 def rms(values):
     return np.sqrt(np.mean(values**2))
 
@@ -186,7 +192,7 @@ def test_gaps_in_training_are_values_of_their_own(solver):
     assert max(abs(errors[no_user].mean()), abs(errors[no_price].mean())) < 0.3
 
 
-@every_solver
+@by_default("gibbs")
 def test_one_row_with_fewer_features_than_the_rank(solver):
     model = fit({"user": ["ann"], "price": [2.5]}, [4.5], solver, model=jaxfm.FM(rank=3), categorical=None)
     assert jaxfm.predict(model, {"user": ["ann", "ann", "bo"], "price": [2.5] * 3}) == pytest.approx(
@@ -206,7 +212,7 @@ def fit_matrix(matrix, y, solver):
     return fit(matrix, y, solver, categorical=None)
 
 
-@every_solver
+@by_default("gibbs")
 def test_a_sparse_matrix_in_any_state_gives_the_dense_fit(solver):
     dense, y = awkward_matrix()
     expected = jaxfm.predict(fit_matrix(dense, y, solver), dense)
@@ -220,7 +226,7 @@ def test_a_sparse_matrix_in_any_state_gives_the_dense_fit(solver):
         assert_array_equal(jaxfm.predict(fit_matrix(matrix, y, solver), matrix), expected)
 
 
-@every_solver
+@by_default("gibbs")
 def test_a_constant_column_adds_nothing_and_breaks_nothing(solver):
     table = {"user": X["user"], "price": np.full(240, 7.5)}
     model = fit(table, Y["rating"], solver, model=jaxfm.FM(rank=3), categorical="user")
@@ -246,9 +252,7 @@ def test_feature_ids_near_the_int32_limit_just_work():
     assert rms(jaxfm.predict(model, huge) - y) < 0.5 * y.std()
 
 
-@pytest.mark.parametrize(
-    "solver", ["als", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gibbs", "sgd"))]
-)
+@by_default("als")
 def test_one_long_row_does_not_widen_the_others(solver):
     rng, n_rows, width = np.random.default_rng(0), 20_000, 2000
     rows = np.append(np.repeat(np.arange(1, n_rows), 3), np.zeros(width, int))

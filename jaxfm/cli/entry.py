@@ -1,10 +1,7 @@
 """Run a subcommand, and turn its errors and warnings into single lines."""
 
-import ast
 import contextlib
 import os
-import re
-import shlex
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,22 +9,10 @@ from pathlib import Path
 import click
 
 from jaxfm.cli.commands import command
-from jaxfm.cli.options import join_names
+from jaxfm.cli.flags import in_flags
 from jaxfm.cli.output import say
 
 INTERRUPTED = 130
-FLAGS = {
-    "header=False": "--no-header",
-    "decimal=": "--decimal ",
-    "encoding=": "--encoding ",
-    "skip=": "--skip ",
-    "task=Regression()": "--task regression",
-    "task=Ordinal(labels=[...])": "--task ordinal --labels A,B,C",
-    "Ordinal(labels=[...])": "--labels A,B,C",
-    "solver=Gibbs() or NUTS()": "--solver gibbs or nuts",
-    "noise_by takes": "--noise-by takes",
-    "level must be a probability": "--interval must be a probability",
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,23 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (ValueError, TypeError, MemoryError, FloatingPointError) as error:
             _say("Error", in_flags(str(error)) or "out of memory")
     return 1
-
-
-def in_flags(message: str) -> str:
-    """Rewrite the Python arguments that a library message suggests as the command's flags."""
-
-    def flag_for_names(match: re.Match[str]) -> str:
-        names = shlex.quote(join_names(ast.literal_eval(match["names"])) or "none")
-        if match["argument"] == "pass text":
-            return f"add {names} to --categorical when fitting"
-        return f"--categorical {names}"
-
-    name = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-    names = rf"\[(?:{name}(?:, {name})*)?\]"
-    message = re.sub(rf"\b(?P<argument>categorical|pass text)=(?P<names>{names})", flag_for_names, message)
-    for argument, flag in FLAGS.items():
-        message = message.replace(argument, flag)
-    return re.sub(r"\b\w+\((rank|warmup|draws|chains|sweeps|epochs|l2|labels)=\)", r"--\1", message)
 
 
 def use_compilation_cache() -> None:

@@ -10,6 +10,7 @@ import click
 
 import jaxfm
 from jaxfm.cli import output
+from jaxfm.cli.flags import in_flags
 from jaxfm.cli.options import INPUT, reading_options, target_option
 
 PAIRS_SHOWN = 10
@@ -87,7 +88,7 @@ def _save_plots(fitted: "jaxfm.Fitted", X: Any, y: Any, folder: Path) -> None:
         try:
             figure = draw(fitted)
         except ValueError as reason:
-            output.say(f"Skipped: {reason}")
+            output.say(f"Skipped: {in_flags(str(reason))}")
             continue
         figure.savefig(path := folder / f"{name}.png", dpi=150)
         output.say(f"Saved {click.format_filename(path)}")
