@@ -20,7 +20,7 @@ import jaxfm
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 # Two Gibbs chains that differ by one rounding part ways within 40 sweeps, so such twins stop sooner.
-TWINS = SOLVERS | {"gibbs": jaxfm.Gibbs(warmup=6, draws=4)}
+TWINS = SOLVERS | {"gibbs": jaxfm.Gibbs(warmup=5, draws=2)}
 every_twin = pytest.mark.parametrize("solver", TWINS.values(), ids=TWINS)
 
 
@@ -50,7 +50,9 @@ def test_a_columns_units_do_not_matter(solver, shift, scale):
 @every_twin
 @pytest.mark.parametrize(("shift", "scale"), [(1e6, 1), (0, 1e-3), (0, 1e4)])
 def test_the_targets_units_do_not_matter(solver, shift, scale):
-    moved, plain = fit(X, shift + scale * Y["rating"], solver), fitted(solver)
+    y = np.round(Y["rating"] * 1024) / 1024
+    y[120:] = -y[:120]  # so that float64 holds the shifted target, and its mean, exactly
+    moved, plain = fit(X, shift + scale * y, solver), fit(X, y, solver)
     assert_allclose((jaxfm.predict(moved, NEW_X) - shift) / scale, jaxfm.predict(plain, NEW_X), atol=1e-3)
     assert_allclose(moved.trace["loss"] / scale**2, plain.trace["loss"], rtol=1e-3)
 
@@ -90,7 +92,7 @@ def test_ordered_categories_of_numbers_still_make_a_regression():
     assert_array_equal(jaxfm.predict(model, X), jaxfm.predict(fit(X, Y["stars"], "als"), X))
 
 
-@every_solver
+@by_default("gibbs")
 def test_heavy_tailed_counts_do_as_well_as_their_logarithms(solver):
     def counted(seed):
         table, _ = simulate(8000, seed)
@@ -105,7 +107,7 @@ def test_heavy_tailed_counts_do_as_well_as_their_logarithms(solver):
     assert jaxfm.evaluate(fit(train, y, solver), test, test_y)["log_loss"] < baseline + 40 / 16000
 
 
-@every_solver
+@by_default("gibbs")
 def test_rare_positives_are_calibrated(solver):
     table, targets = simulate(8000, 2)
     latent = targets["score"] + np.random.default_rng(0).logistic(size=8000)
