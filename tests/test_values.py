@@ -20,7 +20,7 @@ import jaxfm
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 # Two Gibbs chains that differ by one rounding part ways within 40 sweeps, so such twins stop sooner.
-TWINS = SOLVERS | {"gibbs": jaxfm.Gibbs(warmup=5, draws=2)}
+TWINS = SOLVERS | {"gibbs": jaxfm.Gibbs(warmup=5, draws=2, thin=1)}
 every_twin = pytest.mark.parametrize("solver", TWINS.values(), ids=TWINS)
 
 
