@@ -46,9 +46,9 @@ if TYPE_CHECKING:
     from jaxfm.models.polynomial import from_polynomial as from_polynomial
     from jaxfm.models.polynomial import to_polynomial as to_polynomial
     from jaxfm.solvers import ALS as ALS
-    from jaxfm.solvers import Gibbs as Gibbs
     from jaxfm.solvers import NUTS as NUTS
     from jaxfm.solvers import SGD as SGD
+    from jaxfm.solvers import Gibbs as Gibbs
     from jaxfm.tasks import Binary as Binary
     from jaxfm.tasks import Ordinal as Ordinal
     from jaxfm.tasks import Regression as Regression

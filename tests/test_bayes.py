@@ -70,7 +70,8 @@ def test_chains_differ_and_agree(method):
 
 @pytest.mark.slow
 def test_parallel_chains_differ():
-    code = "import test_bayes as t; b = t.run(num_chains=2).get_samples(True)['bias']; print(b.shape, (b[0] != b[1]).all())"
+    code = "import test_bayes as t; b = t.run(num_chains=2).get_samples(True)['bias']"
+    code += "; print(b.shape, (b[0] != b[1]).all())"
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": "2",
         "JAX_PLATFORMS": "cpu",

@@ -186,7 +186,7 @@ def test_mean(joint, given):
 
 def test_precision(joint, given):
     (point, at), (prior, _, _, moments, *_) = joint, given
-    degrees = 2 * float(hierarchy.gamma_shapes(MODEL, moments.count)[0][0, 0])
+    degrees = 2 * float(hierarchy.gamma_shapes(MODEL, moments.size)[0][0, 0])
     # When Bartlett's factor is the identity, the draw is the Wishart's scale.
     scale = hierarchy.draw_precision(MODEL, prior, moments, jnp.full((3, K), 0.5), jnp.zeros((3, K, K)))[0]
     conditional = stats.wishart(degrees, np.asarray(scale, float))
@@ -199,7 +199,7 @@ def test_precision(joint, given):
 def test_scale(joint, given):
     (_, at), (prior, _, _, moments, *_) = joint, given
     unit = np.asarray(hierarchy.draw_scale(MODEL, prior, jnp.ones((3, K))), float) ** 2
-    squared = stats.gamma(np.asarray(hierarchy.gamma_shapes(MODEL, moments.count)[1], float), scale=unit)
+    squared = stats.gamma(np.asarray(hierarchy.gamma_shapes(MODEL, moments.size)[1], float), scale=unit)
     values = np.sqrt(squared.rvs((5, 3, K), random_state=0))
     assert_proportional(lambda s: at(scale=s), lambda s: (squared.logpdf(s**2) + np.log(s)).sum(), values)
 
@@ -236,7 +236,7 @@ def assert_chain_has_density(advance, start, log_density_at, grid):
 
 
 def test_factor_scale(joint, given):
-    prior, shape = given[0], hierarchy.gamma_shapes(MODEL, given[3].count)[2]
+    prior, shape = given[0], hierarchy.gamma_shapes(MODEL, given[3].size)[2]
 
     def advance(scale, key):
         one, two = jax.random.split(key)

@@ -157,3 +157,14 @@ def test_the_compiled_sweep_does_not_grow_with_fields_or_colours():
         return jax.jit(run.step).lower(jax.random.key(0), run.init(), run.data).as_text().count("\n")
 
     assert max(operations(40, 40), operations(2000, 2)) < 1.05 * operations(6, 2)
+
+
+@pytest.mark.parametrize("solver", [Gibbs(), ALS()], ids=["Gibbs", "ALS"])
+def test_an_unseen_id_leans_towards_the_ids_with_more_rows(solver):
+    """Four busy users at +1 and eight quiet ones at −1: the even average is −1/3, and by √rows it is +1/5."""
+    rng, users = np.random.default_rng(0), np.repeat(np.arange(12), [45] * 4 + [5] * 8)
+    table = {"user": [f"u{number}" for number in users], "item": rng.choice(list("xyz"), len(users))}
+    y = np.where(users < 4, 1, -1) + 0.05 * rng.normal(size=len(users))
+    fitted = jaxfm.fit(table, y, model=MODEL, solver=solver)
+    found = jaxfm.predict(fitted, {"user": ["new", "u0", "u0"], "item": list("xxx")})[0]
+    assert found == pytest.approx(0.2, abs=0.1)

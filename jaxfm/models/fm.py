@@ -136,7 +136,7 @@ def pool_alone(
 
 
 def look_up(params: FMParams, index: Int[Array, "*entries"], mode: str = "promise_in_bounds") -> Weights:
-    """Some features' linear weights and factors. By default the indexes must have been checked on the host."""
+    """Some features' linear weights and factors. By default the host must have checked the indexes."""
     linear, factors = (
         jnp.asarray(table).at[index].get(mode=mode, wrap_negative_indices=False) for table in params[1:]
     )

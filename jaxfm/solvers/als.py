@@ -15,8 +15,7 @@ from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import L2, Penalty, Usage
-from jaxfm.solvers.plan import padded_features
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.solvers.sweep import Block, Cache, Training, Working
 from jaxfm.tasks import Binary, Regression
 
@@ -51,13 +50,11 @@ class ALS:
         return f"ALS overflowed float32 by sweep {step}: raise l2 from {self.l2}, or scale the columns."
 
     def prepare(self, problem: Problem) -> Run:
-        size, zeros = padded_features(len(problem.fields)), partial(np.zeros, dtype="f4")
-        params = FMParams(problem.first_intercept(), zeros(size), zeros((size, problem.model.rank)))
-        state = State(params, penalty.first_penalty(problem, self.l2), np.int32(0))
-        data = jax.device_put(Data(sweep.lay_out(problem)[0], penalty.usage(problem)))
+        state = State(problem.first_params(), penalty.first_penalty(problem, self.l2), filled((), dtype="i4"))
+        data = Data(sweep.lay_out(problem)[0], penalty.usage(problem))
         task = problem.task if isinstance(problem.task, Binary) else Regression()
         bound = partial(step, problem.model, task, self.l2 is None)
-        return Run(partial(jax.device_put, state), bound, data, lambda state: Draw(state.params, {}))
+        return Run(lambda: state, bound, data, lambda state: Draw(state.params, {}))
 
 
 class Data(NamedTuple):

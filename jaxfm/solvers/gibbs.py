@@ -17,7 +17,7 @@ from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.plan import Plan, padded_features
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
@@ -90,41 +90,34 @@ class State(NamedTuple):
 def make_data(problem: Problem) -> Data:
     training, place = sweep.lay_out(problem)
     matrix, size = problem.matrix, padded_features(len(problem.fields))
-    has_rows = np.bincount(matrix.indices, minlength=len(problem.fields)) > 0
     noise_ids = np.full((len(problem.noise_fields), len(training.y)), size - 1, np.int32)
     is_noise_id = np.zeros((len(problem.noise_fields), size), np.float32)
     for column, field in enumerate(problem.noise_fields):
         ids = np.flatnonzero(problem.fields == field)
         entries = matrix[:, ids].tocoo()
         noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
-    field_size = np.bincount(problem.fields, has_rows, problem.n_fields).astype(np.float32)
-    return jax.device_put(Data(training, field_size, noise_ids, is_noise_id))
+    field_size = np.bincount(problem.fields, problem.counts > 0, problem.n_fields).astype(np.float32)
+    return Data(training, *jax.device_put((field_size, noise_ids, is_noise_id)))
 
 
 def init(problem: Problem, data: Data) -> State:
     """The state before the first sweep, which scatters the factors with its own key."""
-    model, size, zeros = problem.model, padded_features(len(problem.fields)), partial(np.zeros, dtype="f4")
-    factor_scale, intercept = problem.first_factor_scale(), problem.first_intercept()
-    scale = np.tile(
-        np.array([0.45] * model.linear + [factor_scale] * model.rank, "f4"), (problem.n_fields, 1)
+    model, params, factor_scale = problem.model, problem.first_params(), problem.first_factor_scale()
+    scale = np.array([0.45] * model.linear + [factor_scale] * model.rank)
+    shape, cutpoints = (problem.n_fields, len(scale)), filled(0)
+    if isinstance(problem.task, Ordinal):
+        params, cutpoints = params._replace(bias=filled(())), ordinal.cutpoints(params.bias)
+    precision = filled((*shape, len(scale)), np.diag(scale**-2))
+    return State(
+        params=params,
+        hierarchy=Hierarchy(filled(shape), precision, filled(shape, scale), filled((), factor_scale)),
+        noise_precision=filled((), 1),
+        noise_weights=filled(len(params.linear) if problem.noise_fields else 0, 1),
+        noise_shape=filled(len(problem.noise_fields), 20),
+        cutpoints=cutpoints,
+        latent=filled(0 if isinstance(problem.task, Regression) else len(data.training.y)),
+        sweeps=filled((), dtype="i4"),
     )
-    is_ordinal = isinstance(problem.task, Ordinal)
-    state = State(
-        params=FMParams(zeros(()) if is_ordinal else intercept, zeros(size), zeros((size, model.rank))),
-        hierarchy=Hierarchy(
-            0 * scale,
-            np.eye(scale.shape[1], dtype="f4") / scale[..., None] ** 2,
-            scale,
-            np.float32(factor_scale),
-        ),
-        noise_precision=np.float32(1),
-        noise_weights=1 + zeros(size if problem.noise_fields else 0),
-        noise_shape=20 + zeros(len(problem.noise_fields)),
-        cutpoints=np.asarray(ordinal.cutpoints(intercept)) if is_ordinal else zeros(0),
-        latent=zeros(0 if isinstance(problem.task, Regression) else len(data.training.y)),
-        sweeps=np.int32(0),
-    )
-    return jax.device_put(state)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

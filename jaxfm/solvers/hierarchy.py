@@ -31,7 +31,7 @@ class Hierarchy(NamedTuple):
 class Moments(NamedTuple):
     """Sums over each field's features of d = θ − μ."""
 
-    count: Float[Array, " fields"]
+    size: Float[Array, " fields"]
     first: Float[Array, "fields k"]
     second: Float[Array, "fields k k"]
 
@@ -116,8 +116,8 @@ def draw_mean(
 ) -> Float[Array, "fields k"]:
     """μ ~ N(A⁻¹ Λ Σ θ, A⁻¹), where A = n Λ + diag(1 / τ²)."""
     outer = outer_scales(model, old.factor_scale) ** -2
-    precision = moments.count[:, None, None] * old.precision + jnp.diag(outer)
-    moment = apply(old.precision, moments.first + moments.count[:, None] * old.mean)
+    precision = moments.size[:, None, None] * old.precision + jnp.diag(outer)
+    moment = apply(old.precision, moments.first + moments.size[:, None] * old.mean)
     return draw_gaussian(precision, moment, old.mean, noise)
 
 

@@ -78,7 +78,7 @@ def draw_cuts(
         precision = matmul(slopes, slopes.T) + np.eye(n_cuts, dtype=np.float32) / prior_scale**2
         gradient = slopes.sum(1) - point / prior_scale**2
         both = jnp.stack([precision, precision]), jnp.stack([gradient, gradient])
-        none_then_some = np.array([[[0], [0]], [[1], [0]]], np.float32) * noise[:n_cuts]
+        none_then_some = noise[:n_cuts] * np.array([[[0], [0]], [[1], [0]]], np.float32)
         drift, step = draw_gaussian(*both, jnp.zeros_like(point), none_then_some, damping, rounding=0.0)
         return point + step, (point, truncated, precision, point + drift)
 

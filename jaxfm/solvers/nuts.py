@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 from jaxfm.data.packed import in_slots, pack
 from jaxfm.solvers.problem import Draw, Problem, draw_from_sites
 from jaxfm.solvers.sampler import Sampler
+from jaxfm.tasks import Binary
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class NUTS(Sampler):
 
         packed, place = pack(problem.matrix, len(problem.y), steps=2**30)
         y, weights = (in_slots(values, packed, place) for values in (problem.y, problem.weight))
-        task = replace(problem.task, noise_by=problem.noise_fields) if problem.noise_fields else problem.task  # type: ignore[call-arg]
+        task = problem.task
+        if not isinstance(task, Binary):
+            task = replace(task, noise_by=problem.noise_fields)
         bound = partial(
             model, model=problem.model, task=task, n_features=len(problem.fields), fields=problem.fields
         )

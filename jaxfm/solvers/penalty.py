@@ -60,30 +60,26 @@ def check_l2(solver: object) -> None:
 
 def usage(problem: Problem) -> Usage:
     matrix, size, total = problem.matrix, padded_features(len(problem.fields)), problem.weight.sum()
-    weight = np.repeat(problem.weight.astype(np.float32), np.diff(matrix.indptr))
-    mass = np.bincount(matrix.indices, weight * matrix.data**2, size)
-    entries = np.bincount(
-        problem.fields, np.bincount(matrix.indices, weight, len(problem.fields)), problem.n_fields
-    )
+    mass = np.pad(problem.weight @ matrix.power(2), (0, size - len(problem.fields)))
+    entries = np.bincount(problem.fields, problem.counts, problem.n_fields)
     fields = np.pad(problem.fields, (0, size - len(problem.fields)))
-    return Usage(
-        fields.astype(np.int32), mass.astype("f4"), (entries / total).astype("f4"), np.float32(total)
-    )
+    floats = (np.asarray(part, np.float32) for part in (mass, entries / total, total))
+    return Usage(*jax.device_put((fields.astype(np.int32), *floats)))
 
 
-def first_penalty(problem: Problem, l2: L2) -> Penalty:
+def first_penalty(problem: Problem, l2: L2, lenience: float = 1) -> Penalty:
     """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back."""
 
     def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
         return np.tile(np.array([linear] + [factor] * problem.model.rank, np.float32), (problem.n_fields, 1))
 
     usual = problem.first_factor_scale() ** 2
-    variance = by_weight(0.2, max(0.25 / problem.pairs, usual))
+    variance = by_weight(0.2, lenience * max(0.25 / problem.pairs, usual))
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
     flat = (
         dispersion / variance if l2 is None else _by_field(l2, problem.field_names)[:, None] * by_weight(1, 1)
     )
-    return Penalty(flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion)
+    return Penalty(*jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion)))
 
 
 def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
@@ -154,6 +150,7 @@ def _by_field(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
     if isinstance(l2, Mapping):
         named = dict(zip(match_names(l2, names, "which l2 names"), l2.values(), strict=True))
         l2 = [named[name] for name in names if name in named]
-    if np.shape(l2) not in ((), (len(names),)):
+    values = np.array(l2, np.float32)
+    if values.shape not in ((), (len(names),)):
         raise ValueError(f"l2 must be one number, or one for each of the {len(names)} fields {names}.")
-    return np.broadcast_to(np.array(l2, np.float32), len(names))
+    return np.broadcast_to(values, len(names))

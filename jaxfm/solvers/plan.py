@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 from scipy.sparse import csr_array
 
 from jaxfm.backend import costs
@@ -80,18 +80,17 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -
     first_tile_of_feature[order] = tile_starts[:-1]
     places = spread(first_tile_of_feature * tile, counts)
 
-    def tiled(values: np.ndarray) -> np.ndarray:
-        out = np.zeros(n_tiles * tile, values.dtype)
+    def tiled(values: Shaped[np.ndarray, "entries *partners"]) -> Shaped[Array, "tiles tile *partners"]:
+        out = np.zeros((n_tiles * tile, *values.shape[1:]), values.dtype)
         out[places] = values
-        return out.reshape(n_tiles, tile)
+        return jax.device_put(out.reshape(n_tiles, tile, *values.shape[1:]))
 
     partners = None
     if packed.head is None and width <= NARROW:
         # A lone feature is its own partner, with value 0.
-        others = [slots * width + (cells + shift) % width for shift in range(1, max(width, 2))]
-        partners = Rows(
-            *(np.stack([tiled(a[at]) for at in others], -1) for a in (index, value * (width > 1)))
-        )
+        shifts = np.arange(1, max(width, 2), dtype=cells.dtype)
+        others = slots[:, None] * width + (cells[:, None] + shifts) % width
+        partners = Rows(tiled(index[others]), tiled(value[others] * (width > 1)))
     position = _padded(np.repeat(np.arange(len(order), dtype=np.int32), tiles_at_position), n_tiles)
     stage_fields, has_rows = fields[order[stage_starts]], counts[order[stage_starts]] > 0
     is_whole = has_rows & (np.bincount(stage_fields, has_rows)[stage_fields] == 1)
@@ -100,11 +99,11 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -
         order=_padded(order, padded_features(len(order)) + block_size),
         tiles=Tiles(position, tiled(slots), tiled(value[cells]), partners),
         stages=Stages(*(_padded(part, room) for part in (stage_fields, has_rows, is_whole))),
-        n_stages=np.int32(len(stage_sizes)),
+        n_stages=jax.device_put(np.int32(len(stage_sizes))),
         first_block=_padded(np.append(0, np.cumsum(blocks_in_stage)), room),
         first_position=_padded(first_position, room),
         first_tile=_padded(tile_starts[first_position], room),
-        rounding=np.float32(max(ROUNDING, 2**-21 * tiles_at_position.max())),
+        rounding=jax.device_put(np.float32(max(ROUNDING, 2**-21 * tiles_at_position.max()))),
         block_size=block_size,
         chunk_size=chunk_size,
     )
@@ -119,7 +118,9 @@ def _cells_by_feature(
     index: Int[np.ndarray, " cells"], value: Float[np.ndarray, " cells"], n_features: int
 ) -> tuple[Int[np.ndarray, " features+1"], Int[np.ndarray, " entries"]]:
     """The cells in use, sorted by feature. Turning CSR into CSC is a counting sort."""
-    used = np.flatnonzero(value).astype(np.int32 if len(value) < 2**31 else np.int64)
+    used: Int[np.ndarray, " entries"] = np.flatnonzero(value).astype(
+        np.int32 if len(value) < 2**31 else np.int64
+    )
     by_feature = csr_array((used, index[used], [0, len(used)]), shape=(1, n_features)).tocsc()
     return by_feature.indptr.astype(np.int64), by_feature.data
 
@@ -152,5 +153,7 @@ def _choose_sizes(
     return best[1:]
 
 
-def _padded(values: np.ndarray, size: int) -> np.ndarray:
-    return np.pad(values.astype(bool if values.dtype == bool else np.int32), (0, size - len(values)))
+def _padded(values: np.ndarray, size: int) -> Shaped[Array, " size"]:
+    return jax.device_put(
+        np.pad(values.astype(bool if values.dtype == bool else np.int32), (0, size - len(values)))
+    )

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
 from jaxfm.models.fm import FM, FMParams
+from jaxfm.solvers.plan import padded_features
 from jaxfm.tasks import Task
 
 Figures = dict[str, Float[Array, ""]]
@@ -36,19 +38,35 @@ class Problem:
     def n_fields(self) -> int:
         return len(self.field_names)
 
-    def first_intercept(self) -> np.ndarray:
+    def first_params(self) -> FMParams:
+        """Zero weights, in the solvers' padded tables, and the intercept that fits the target alone."""
+        size = padded_features(len(self.fields))
         intercept = self.task.first_intercept(self.y, self.weight)
-        return intercept if self.model.bias or intercept.ndim else np.zeros_like(intercept)
+        bias = filled(intercept.shape, intercept if self.model.bias or intercept.ndim else 0)
+        return FMParams(bias, filled(size), filled((size, self.model.rank)))
+
+    @cached_property
+    def counts(self) -> Float[np.ndarray, " features"]:
+        """The rows that hold each feature, by weight."""
+        holds = csr_array(
+            (np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr), self.matrix.shape
+        )
+        return (self.weight @ holds).astype(np.float32)
 
     @cached_property
     def pairs(self) -> float:
         """About how many pairs of unit entries a row holds."""
-        squares = np.square(self.matrix.data, dtype=np.float32).sum(dtype=np.float64) / len(self.y)
+        squares = np.average(self.matrix.power(2).sum(1), weights=self.weight)
         return max(float(squares * (squares - 1) / 2), 1.0)
 
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""
         return 0.25 * self.pairs**-0.15
+
+
+def filled(shape: int | tuple[int, ...], value: float | np.ndarray = 0, dtype: str = "f4") -> Array:
+    """Like `jnp.full`, but with nothing to compile."""
+    return jax.device_put(np.full(shape, value, dtype))
 
 
 class Draw(NamedTuple):

@@ -62,7 +62,8 @@ def find_touched(
         (index + batch * size).ravel(), (rows.value**2 * weight[..., None]).ravel(), features.size
     )
     share = masses.reshape(features.shape) / np.maximum(mass[features], 1e-30)
-    return rows._replace(index=index.reshape(rows.index.shape)), Touched(features, share.astype(np.float32))
+    local, *touched = jax.device_put((index.reshape(rows.index.shape), features, share.astype(np.float32)))
+    return rows._replace(index=local), Touched(*touched)
 
 
 def by_feature(optimizer: optax.GradientTransformation, params: FMParams) -> Any:

@@ -16,14 +16,14 @@ from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.models.fm import FM, FMParams, look_up, score_chunk
 from jaxfm.solvers import penalty, rowwise
 from jaxfm.solvers.penalty import L2, Penalty, Usage
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.solvers.rowwise import Touched
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
 
 
 @dataclass(frozen=True)
 class SGD:
-    """Minimises the objective of `ALS`. A step's loss is a batch's mean of half the deviance, with its penalty.
+    """Minimises the objective of `ALS`. A step descends a batch's mean of half of it.
 
     Attributes:
         optimizer: any optax optimiser; by default AdaGrad, updating only the features in each batch.
@@ -52,7 +52,7 @@ class SGD:
             hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
         ):
             raise TypeError(
-                f"SGD(optimizer=) must be an optax optimiser such as optax.adam(0.01), not {self.optimizer!r}."
+                f"SGD(optimizer=) must be from optax, such as optax.adam(0.01), not {self.optimizer!r}."
             )
 
     @property
@@ -77,14 +77,13 @@ class SGD:
         # row's unit gradient, so that a rare feature's first step follows the size of its error.
         rate = 0.4 if task == Binary("logit") else 0.2
         optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
-        size, zeros = len(data.usage.mass), partial(np.zeros, dtype="f4")
-
-        def init() -> State:
-            params = FMParams(problem.first_intercept(), zeros(size), zeros((size, problem.model.rank)))
-            first = penalty.first_penalty(problem, self.l2)
-            return jax.device_put(State(params, jax.jit(optimizer.init)(params), first, np.int32(0)))
-
-        return Run(init, partial(step, problem.model, task, optimizer, self.l2 is None), data, _as_draw)
+        # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
+        first = penalty.first_penalty(problem, self.l2, lenience=1 if isinstance(task, Regression) else 4)
+        params = problem.first_params()
+        state = State(params, jax.jit(optimizer.init)(params), first, filled((), dtype="i4"))
+        return Run(
+            lambda: state, partial(step, problem.model, task, optimizer, self.l2 is None), data, _as_draw
+        )
 
 
 class Batch(NamedTuple):
@@ -193,8 +192,8 @@ def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> Data:
         )
         rows, touched = rowwise.find_touched(packed.rows, row_weight, np.asarray(usage.mass))
         packed = packed._replace(rows=rows)
-    batch_weight = np.float32(batch_size * problem.weight.mean())
-    return jax.device_put(Data(Batch(packed, y, weight, touched), np.int32(n_batches), batch_weight, usage))
+    batches = Batch(*jax.device_put((packed, y, weight, touched)))
+    return Data(batches, filled((), n_batches, "i4"), filled((), batch_size * problem.weight.mean()), usage)
 
 
 def _as_draw(state: State) -> Draw:

@@ -75,7 +75,7 @@ def lay_out(problem: Problem) -> tuple[Training, Int[np.ndarray, " rows"]]:
     packed, place = pack(problem.matrix, min(fitting, round_up(len(problem.y) // 8, least=256, steps=1)))
     plan = make_plan(packed, problem.fields, problem.model.rank)
     y, weight = (in_slots(values, packed, place) for values in (problem.y, problem.weight))
-    return jax.device_put(Training(packed, plan, y, weight)), place
+    return Training(*jax.device_put((packed, plan, y, weight))), place
 
 
 def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Array, " slots"], Cache | None]:
@@ -150,7 +150,7 @@ def gather_evidence(
             for whole, part in zip(sums, parts, strict=True)
         )
 
-    zeros = jnp.zeros((size, rank, rank), "f4"), jnp.zeros((size, 2, rank), "f4"), jnp.zeros((size, 2), "f4")
+    zeros = tuple(jnp.zeros((size, *shape), "f4") for shape in ((rank, rank), (2, rank), (2,)))
     square, edges, corners = _over_chunks(plan, *block.tiles, add, zeros)
     if not model.linear:
         return Evidence(square, edges[:, 1])

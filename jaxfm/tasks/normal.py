@@ -21,7 +21,9 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 
 def _polynomial(function: Callable, low: float, high: float, degree: int) -> Callable[[Array], Array]:
     """A close fit to `function` from low to high."""
-    powers = np.polynomial.chebyshev.cheb2poly(np.polynomial.Chebyshev.interpolate(function, degree, (low, high)).coef)
+    powers = np.polynomial.chebyshev.cheb2poly(
+        np.polynomial.Chebyshev.interpolate(function, degree, (low, high)).coef
+    )
 
     def evaluate(x: Array) -> Array:
         x, result = (x - (low + high) / 2) * (2 / (high - low)), jnp.zeros_like(x)
@@ -35,7 +37,9 @@ def _polynomial(function: Callable, low: float, high: float, degree: int) -> Cal
 # With t = 3 / (3 + x), this is log Φ(−x) + x² / 2 − log t.
 _tail_rest = _polynomial(lambda t: np.log(erfcx((3 / t - 3) / 2**0.5) / (2 * t)), 0, 1, 11)
 # With Φ(−x) = exp(−r² / 2) and u = 1 / √r, this is (r − x) r − log r.
-_inverse_rest = _polynomial(lambda u: (u**-2 + ndtri_exp(-0.5 * u**-4)) / u**2 + 2 * np.log(u), 0.05, 0.93, 12)
+_inverse_rest = _polynomial(
+    lambda u: (u**-2 + ndtri_exp(-0.5 * u**-4)) / u**2 + 2 * np.log(u), 0.05, 0.93, 12
+)
 
 
 def log_density(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -65,7 +69,7 @@ def log_mass(low: Float[Array, "..."], high: Float[Array, "..."]) -> Float[Array
 
 
 class Truncated(NamedTuple):
-    """A standard normal held between two bounds. It is mirrored into the lower tail, where floats are dense."""
+    """A standard normal between two bounds, mirrored into the lower tail, where floats are dense."""
 
     sign: Float[Array, "..."]
     low: Float[Array, "..."]

@@ -14,12 +14,13 @@ from scipy.sparse import csr_array
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.data.rows import Rows
-from jaxfm.models.fm import FMParams, Pool, join, pool, total
+from jaxfm.models.fm import FMParams, Pool, Weights, join, pool, score_chunk, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.sweep import take
 from jaxfm.tasks import Binary, Task
 from jaxfm.tasks.belief import Belief
-from jaxfm.workflow.fitted import Fitted, Newcomer
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.newcomer import Newcomer
 
 # From the task, a chunk's belief, its encoded target and any settings, arrays whose last axis is the rows.
 Summary = Callable[[Any, Belief, Float[Array, " rows"], Any], Any]
@@ -107,22 +108,26 @@ def _summarise(
         powers = _unseen_powers(chunk, n_features, newcomer.mean.shape[1])
 
     def believe(draw: Int[Array, ""]) -> tuple[Array, Array, Array]:
-        def look_up(table: Array) -> Array:
+        def look_up(table: Array, index: Int[Array, "..."]) -> Array:
             # One flat gather: slicing out the draw first would copy its whole table.
-            return take(lax.collapse(table, 0, 2), draw * n_features + known.index)
+            return take(lax.collapse(table, 0, 2), draw * n_features + index)
 
-        pooled = join(pool(look_up(params.linear), look_up(params.factors), known.value), chunk.head)
+        def weights_of(index: Int[Array, "..."]) -> Weights:
+            return look_up(params.linear, index), look_up(params.factors, index)
+
         doubt = log_noise = jnp.zeros(1, "f4")
         if "noise_weights" in hyper:
-            logs = -jnp.log(look_up(hyper["noise_weights"])) * known.value
+            logs = -jnp.log(look_up(hyper["noise_weights"], known.index)) * known.value
             log_noise = join(logs.sum(-1), chunk.head)
-        if newcomer is not None:
-            new = jax.tree.map(lambda part: part[draw], newcomer)
-            pooled = jax.tree.map(jnp.add, pooled, _average_pool(new, powers))
-            if new.covariance is not None:
-                doubt = _doubt(new, powers, pooled)
-            if new.noise_factor is not None:
-                log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
+        if newcomer is None:
+            return params.bias[draw] + score_chunk(weights_of, chunk), doubt, jnp.exp(log_noise)
+        new = jax.tree.map(lambda part: part[draw], newcomer)
+        pooled = join(pool(*weights_of(known.index), known.value), chunk.head)
+        pooled = jax.tree.map(jnp.add, pooled, _average_pool(new, powers))
+        if new.covariance is not None:
+            doubt = _doubt(new, powers, pooled)
+        if new.noise_factor is not None:
+            log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
         return params.bias[draw] + total(pooled), doubt, jnp.exp(log_noise)
 
     if len(y) * known.index.shape[1] * n_draws * params.factors.shape[2] <= costs().chunk_bytes // 4:

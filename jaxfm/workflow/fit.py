@@ -92,8 +92,9 @@ def fit(
 
     def as_fitted(draws: Draw) -> Fitted:
         params, hyper = jax.device_put(draws)
+        is_posterior = isinstance(solver, Sampler)
         return Fitted(
-            model, task, coder, params, hyper, units, isinstance(solver, Sampler), solver, name, len(weight)
+            model, task, coder, params, hyper, units, is_posterior, solver, name, len(weight), problem.counts
         )
 
     judge = None

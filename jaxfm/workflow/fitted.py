@@ -5,12 +5,11 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
-from scipy.sparse import csr_array
 
 from jaxfm.data.columns import Id
 from jaxfm.data.encoder import Encoder, identity
@@ -20,14 +19,7 @@ from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, draw_from_sites
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
 from jaxfm.tasks.target import Target, column_tuple
-
-
-class Newcomer(NamedTuple):
-    """The distribution of (linear weight, factors) for an unseen feature of each field."""
-
-    mean: Float[Array, "draws fields 1+rank"]
-    covariance: Float[Array, "draws fields 1+rank 1+rank"] | None  # None for a point estimate
-    noise_factor: Float[Array, "draws fields"] | None  # the mean of 1 / its noise weight
+from jaxfm.workflow.newcomer import Newcomer, expect
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +32,7 @@ class Fitted:
         units: how standardised units map to the target's.
         solver: None if the parameters came from `from_params`.
         target: the name of the target column, if `y` was a name.
+        counts: the training rows that hold each feature, by weight.
         trace: an array for each figure, with an item for each sweep or epoch.
         one_hot: the fields that give a row at most one feature, of value 1.
         probes: each draw's score on some training rows, for `diagnose`. The rows are not kept.
@@ -57,6 +50,7 @@ class Fitted:
     solver: Solver | None = None
     target: Hashable | None = None
     n_rows: int | None = None
+    counts: Float[np.ndarray, " features"] | None = None
     trace: Mapping[str, np.ndarray] = field(default_factory=dict)
     one_hot: tuple[int, ...] = ()
     probes: Float[np.ndarray, "draws probes"] | None = None
@@ -78,20 +72,9 @@ class Fitted:
 
     @cached_property
     def newcomer(self) -> Newcomer:
-        hyper, missing = self.hyper, int(not self.model.linear)
-        covariance: np.ndarray | None
-        if "field_mean" in hyper:
-            mean = np.pad(hyper["field_mean"], [(0, 0), (0, 0), (missing, 0)])
-            covariance = np.linalg.inv(np.asarray(hyper["field_precision"], np.float64))
-            covariance = np.pad(covariance, [(0, 0), (0, 0), (missing, 0), (missing, 0)])
-        else:
-            mean, covariance = _field_statistics(self.params, self.encoder, self.is_posterior)
-        factor = None
-        if "noise_shape" in hyper:
-            factor, shape = np.ones(mean.shape[:2]), np.asarray(hyper["noise_shape"])
-            factor[:, noise_fields(self.task, self.encoder)] = shape / (shape - 1)
-        parts = jax.tree.map(lambda part: part.astype("f4"), (mean, covariance, factor))
-        return Newcomer(*jax.device_put(parts))
+        return expect(
+            self.params, self.hyper, self.encoder, self.counts, noise_fields(self.task, self.encoder)
+        )
 
     def __repr__(self) -> str:
         source = (
@@ -206,6 +189,8 @@ def on_device(fitted: Fitted) -> Fitted:
             raise ValueError(f"{name} holds NaN or infinite values.")
         if name.startswith("noise") and not (array > 0).all():
             raise ValueError(f"{name} must be positive.")
+    if fitted.counts is not None and (fitted.counts.shape != (n,) or not (fitted.counts >= 0).all()):
+        raise ValueError(f"counts must be {n:,} numbers from 0.")
     if (np.diff(fitted.hyper.get("cutpoints", [])) < 0).any():
         raise ValueError("cutpoints must rise.")
     if fitted.chains < 1 or fitted.n_draws % fitted.chains:
@@ -237,21 +222,3 @@ def noise_fields(task: Task, encoder: Encoder) -> list[int]:
                 f"noise_by takes id columns, which {name!r} is not. There are: {listing(ids) or 'none'}."
             )
     return numbers
-
-
-def _field_statistics(
-    params: FMParams, encoder: Encoder, with_covariance: bool
-) -> tuple[Float[np.ndarray, "draws fields k"], Float[np.ndarray, "draws fields k k"] | None]:
-    """The mean and covariance of each field's seen features, in each draw."""
-    seen = np.flatnonzero(encoder.seen)
-    fields = encoder.fields[seen]
-    share = 1 / np.bincount(fields)[fields]
-    average = csr_array((share.astype("f4"), (fields, seen)), (encoder.n_fields, encoder.n_features))
-    means, covariances = [], []
-    for linear, factors in zip(np.asarray(params.linear), np.asarray(params.factors), strict=True):
-        theta = np.column_stack([linear, factors])
-        means.append(average @ theta)
-        if with_covariance:
-            d = theta - means[-1][encoder.fields]
-            covariances.append(np.stack([average @ (d * column[:, None]) for column in d.T], axis=1))
-    return np.stack(means), np.stack(covariances) if with_covariance else None

@@ -54,8 +54,10 @@ def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
             f"weights must be {count:,} numbers, one for each row, not {len(vector):,} of {vector.type}."
         )
     values = to_numpy(vector.cast(pa.float64(), safe=False), np.nan)
-    if (wrong := ~((values >= 0) & (values < 1e20))).any():
-        raise ValueError(f"weights must be from 0 to 1e20, but row {wrong.argmax()} has {values[wrong][0]}.")
+    if (wrong := ~((values == 0) | ((values >= 1e-20) & (values <= 1e20)))).any():
+        raise ValueError(
+            f"weights must be 0 or from 1e-20 to 1e20, but row {wrong.argmax()} has {values[wrong][0]}."
+        )
     if not values.any():
         raise ValueError("All weights are 0, so there is nothing to fit.")
     return values

@@ -31,6 +31,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     encoder_meta, encoder_arrays = to_state(check_fitted(fitted).encoder)
     groups = {"encoder": encoder_arrays, "params": fitted.params._asdict(), "hyper": fitted.hyper}
     groups |= {"trace": fitted.trace, "probes": {} if fitted.probes is None else {"score": fitted.probes}}
+    groups["features"] = {} if fitted.counts is None else {"counts": fitted.counts}
     # safetensors scrambles arrays that are not C-ordered.
     arrays = {
         f"{group}/{name}": np.asarray(array, order="C")
@@ -129,6 +130,7 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         solver=solver,
         target=meta["target"],
         n_rows=meta["n_rows"],
+        counts=groups.get("features", {}).get("counts"),
         trace=groups.get("trace", {}),
         one_hot=tuple(meta["one_hot"]),
         probes=groups.get("probes", {}).get("score"),
