@@ -13,7 +13,7 @@ def describe() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
-    packages = ("jax-factorization-machines", "jax", "numpyro", "optax", "numpy")
+    packages = ("jax", "numpyro", "optax", "numpy")
     return (
         f"{names[0] if names else platform.machine()}, {CORES} cores, {memory:.0f} GB, {platform.system()}. "
         f"Python {platform.python_version()}, {', '.join(f'{name} {version(name)}' for name in packages)}."

@@ -1,12 +1,16 @@
-"""How long jaxfm runs in each row. Apart from the rank, nothing else departs from its defaults."""
+"""How long jaxfm runs in each row. Apart from the rank, nothing else departs from its defaults.
+
+The short runs were chosen on validation rows (a part cut from the training rows, or Frappe's validation
+file): each is about the shortest that came within 0.001 of a long run's error there.
+"""
 
 from jaxfm import ALS, SGD, Gibbs
 
-ML_1M = Gibbs(warmup=8, draws=22)
-ML_1M_AGAINST_SMURFF = Gibbs(warmup=8, draws=22)
-FRAPPE = Gibbs(warmup=15, draws=25)
-ML_100K = Gibbs(warmup=8, draws=32)
-ML_1M_SGD = SGD()
+ML_1M = Gibbs(warmup=5, draws=26)
+ML_1M_AGAINST_SMURFF = Gibbs(warmup=5, draws=14)  # within 0.0025, as SMURFF's 100 sweeps stop short too
+FRAPPE = Gibbs(warmup=14, draws=30)
+ML_100K = Gibbs(warmup=5, draws=50)  # the most that the time allows, as short runs are noisy here
+ML_1M_SGD = SGD(epochs=60)
 ML_1M_ALS = ALS()
 # For intervals, `noise_by` and effective draws. myFM's chain is cut at the same places.
 ML_1M_POSTERIOR = Gibbs(warmup=50, draws=100)

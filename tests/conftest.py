@@ -7,6 +7,9 @@ import pytest
 
 
 def pytest_configure(config):
+    # Many tests compare two fits bit for bit, and a GPU adds in any order unless told not to.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Most of the suite's time is compiling, so workers and subprocesses share what they compile.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="jaxfm-tests-")

@@ -123,7 +123,7 @@ def given(joint):
 def evidence(given):
     """Of the first block, which is the whole first field."""
     _, training, params, *_ = given
-    working = sweep.Working(training.y - params.bias, jnp.sqrt(training.weight))
+    working = jnp.stack([training.y - params.bias, training.weight], axis=1)
     size = training.plan.block_size
     blank = sweep.Evidence(jnp.zeros((size, K, K)), jnp.zeros((size, K))), jnp.zeros(size, "i4")
 

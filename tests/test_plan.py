@@ -57,10 +57,11 @@ def test_each_feature_gets_its_own_least_squares_problem(lengths):
     def evidence_of_all(packed, plan):
         """The cache is built on other parameters and then refreshed, so that it is tested too."""
         cache = sweep.score_slots(old, packed, plan)[1]
+        cache = cache and cache._replace(params=old)
         cache = jax.lax.fori_loop(
             0, plan.n_stages, lambda stage, cache: sweep.refresh(plan, new, cache, stage), cache
         )
-        working = sweep.Working(slots[0], jnp.sqrt(slots[1]))
+        working = jnp.stack(slots, axis=1)
 
         def record(block, found):
             evidence = sweep.gather_evidence(model, plan, working, new, cache, block)

@@ -16,7 +16,7 @@ from jaxfm.solvers import penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
-from jaxfm.solvers.sweep import Block, Cache, Training, Working
+from jaxfm.solvers.sweep import Block, Cache, Training
 from jaxfm.tasks import Binary, Regression
 
 # Keeps a step finite where there is no penalty. It is centred on the current weights, so it biases nothing.
@@ -93,7 +93,7 @@ def step(
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope
     shift = (weight * -slope).sum() / usage.total_weight if model.bias else 0
-    working = Working(target - shift, jnp.sqrt(weight))
+    working = jnp.stack([target - shift, weight], axis=1)
 
     def solve(block: Block, carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
         params, cache = carry
@@ -104,7 +104,7 @@ def step(
         solved = draw_gaussian(
             precision, moment + _DAMPING * theta, theta, jnp.zeros((2, 1), "f4"), 0.0, plan.rounding
         )
-        return sweep.write(model, params, block, solved), cache
+        return sweep.write(model, params, block, solved), sweep.remember(model, cache, block, theta)
 
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
         params, cache = sweep.over_blocks(plan, carry[0], stage, solve, carry)

@@ -17,7 +17,7 @@ from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.plan import Plan, padded_features
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run, derive_key, filled
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
@@ -172,7 +172,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     learned = hierarchy.draw(model, state.hierarchy, moments, prior_gammas, drawn)
     state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
     state = _draw_features(
-        model, training.plan, Working(target - state.params.bias, jnp.sqrt(weight)), state, cache, drawn
+        model, training.plan, jnp.stack([target - state.params.bias, weight], axis=1), state, cache, drawn
     )
     return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
 
@@ -213,22 +213,23 @@ def _draw_features(
         mean, precision, scale = (sweep.pick(part, field) for part in prior[:3])
         overrelaxation = jnp.where(has_rows & ~is_fixed, OVERRELAXATION, 0)
 
-        def draw_block(block: Block, carry: tuple[FMParams, Evidence]) -> tuple[FMParams, Evidence]:
-            params, whole = carry
+        def draw_block(block: Block, carry: tuple[FMParams, Cache | None, Evidence]) -> tuple:
+            params, cache, whole = carry
+            old = sweep.read(model, params, block)
             evidence = sweep.gather_evidence(model, plan, working, params, cache, block)
             theta = draw_gaussian(
                 evidence.gram + precision,
                 evidence.moment + apply(precision, mean),
-                sweep.read(model, params, block),
+                old,
                 jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features)),
                 overrelaxation,
                 plan.rounding,
             )
             whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean))
-            return sweep.write(model, params, block, theta), whole
+            return sweep.write(model, params, block, theta), sweep.remember(model, cache, block, old), whole
 
         nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
-        params, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, nothing))
+        params, cache, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, cache, nothing))
         move = hierarchy.draw_field_move(
             outer, mean, scale, whole, sweep.pick(drawn["field_move"], field), plan.rounding
         )
@@ -306,7 +307,7 @@ def _repeat(
 ) -> tuple[State, Figures]:
     """Several sweeps as one step. The chain's first step takes `skipped` more."""
     for number in range(sweeps + (skipped if skipped and state.sweeps == 0 else 0)):
-        state, figures = sweep_once(jax.random.fold_in(key, number), state, data)
+        state, figures = sweep_once(derive_key(key, number), state, data)
     return state, figures
 
 

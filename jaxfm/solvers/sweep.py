@@ -23,6 +23,9 @@ from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
 
 Carry = TypeVar("Carry")
+# A sweep's least-squares problem: each row's target less the bias, and its weight. Side by side they cost
+# one cache miss.
+Working = Float[Array, "slots 2"]
 
 _CHECKED = "promise_in_bounds"  # the plan was made on the host
 
@@ -36,15 +39,8 @@ class Training(NamedTuple):
     weight: Float[Array, " slots"]  # 0 where a slot starts no row
 
 
-class Working(NamedTuple):
-    """The weighted least-squares problem of one sweep. The bias is already taken from the target."""
-
-    target: Float[Array, " slots"]
-    root: Float[Array, " slots"]  # of each row's weight
-
-
 class Cache(NamedTuple):
-    """Every row's pool, kept where rows are wide, and the parameters that it reflects."""
+    """Every row's pool, kept where rows are wide, and the current stage's weights as it reflects them."""
 
     pools: Pool
     params: FMParams
@@ -88,7 +84,7 @@ def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Arr
         return total(pooled), pooled
 
     scores, pools = jax.tree.map(lambda part: lax.collapse(part, 0, 2), lax.map(chunk, packed))
-    return scores, None if pools is None else Cache(pools, params)
+    return scores, None if pools is None else Cache(pools, jax.tree.map(jnp.zeros_like, params))
 
 
 def over_blocks(
@@ -132,18 +128,14 @@ def gather_evidence(
     size, rank = plan.block_size, model.rank
 
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        root = take(working.root, tiles.slot)
-        h, others_score = _design(plan, tiles, root * tiles.value, params, cache)
+        q, scale, others_score = _others(plan, tiles, params, cache)
+        target, weight = jnp.unstack(take(working, tiles.slot), axis=-1)
         # Products at the bare rank, with the linear weight's parts beside them, suit vector units best.
-        margins = (
-            jnp.stack([tiles.value, take(working.target, tiles.slot) - others_score], axis=1) * root[:, None]
-        )
+        margins = (weight * tiles.value)[:, None] * jnp.stack([tiles.value, target - others_score], axis=1)
+        scaled = margins * scale[:, None]
         # Without the barrier XLA folds the transpose into a slower product that runs on one thread.
-        parts = (
-            matmul(lax.optimization_barrier(h.mT), h),
-            matmul(margins, h),
-            (margins * margins[:, :1]).sum(-1),
-        )
+        left = lax.optimization_barrier(q.mT) * (scaled[:, :1] * scale[:, None])
+        parts = matmul(left, q), matmul(scaled, q), margins.sum(-1)
         owner = jnp.where(is_inside, tiles.position - block.first_position, size)
         return tuple(
             whole.at[owner].add(part, mode="drop", wrap_negative_indices=False)
@@ -160,11 +152,15 @@ def gather_evidence(
     return Evidence(jnp.where(is_edge[:, None], edges[:, :1], gram), edges[:, 1])
 
 
+def remember(model: FM, cache: Cache | None, block: Block, theta: Float[Array, "block k"]) -> Cache | None:
+    """Note a block's θ before it changes, for `refresh`."""
+    return cache and cache._replace(params=write(model, cache.params, block, theta))
+
+
 def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array, ""]) -> Cache | None:
     """Bring the pools up to date with a stage's new parameters, touching only that stage's rows."""
     if cache is None:
         return None
-    before = cache.params
 
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], pools: Pool) -> Pool:
         tiles = tiles._replace(value=tiles.value * is_inside[:, None])
@@ -172,21 +168,11 @@ def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array,
             lambda whole, new, old: whole.at[tiles.slot].add(
                 new - old, mode=_CHECKED, wrap_negative_indices=False
             ),
-            *(pools, _pool_own(plan, tiles, params), _pool_own(plan, tiles, before)),
+            *(pools, _pool_own(plan, tiles, params), _pool_own(plan, tiles, cache.params)),
         )
-
-    def copy(block: Block, copied: FMParams) -> FMParams:
-        tables = (
-            old.at[block.features].set(take(new, block.features), mode=_CHECKED, wrap_negative_indices=False)
-            for old, new in zip(copied[1:], params[1:], strict=True)
-        )
-        return FMParams(copied.bias, *tables)
 
     first, end = (pick(plan.first_tile, block) for block in _pair(plan.first_block, stage))
-    pools = _over_chunks(plan, first, end, add, cache.pools)
-    # The barrier orders the copy after the reads above, so that XLA makes it in place.
-    pools, before = lax.optimization_barrier((pools, before))
-    return Cache(pools, over_blocks(plan, params, stage, copy, before))
+    return cache._replace(pools=_over_chunks(plan, first, end, add, cache.pools))
 
 
 def sum_by_feature(plan: Plan, values: Float[Array, " slots"], n_features: int) -> Float[Array, " features"]:
@@ -213,23 +199,21 @@ def _over_chunks(
     return lax.while_loop(lambda loop: loop[0] < end, visit, (first, carry))[1]
 
 
-def _design(
-    plan: Plan, tiles: Tiles, scale: Float[Array, "chunk tile"], params: FMParams, cache: Cache | None
-) -> tuple[Float[Array, "chunk tile rank"], Float[Array, "chunk tile"]]:
-    """For each entry, `scale` times Σ v x over the rest of its row, and the score of that rest."""
+def _others(
+    plan: Plan, tiles: Tiles, params: FMParams, cache: Cache | None
+) -> tuple[Float[Array, "chunk tile rank"], Float[Array, "chunk tile"], Float[Array, "chunk tile"]]:
+    """For the rest of each entry's row: its Σ v x as a vector and a scale, and its score."""
     if cache is not None:
         own = _pool_own(plan, tiles, params)
         others = jax.tree.map(lambda whole, part: take(whole, tiles.slot) - part, cache.pools, own)
     else:
         assert tiles.partners is not None
         index, value = tiles.partners
-        if index.shape[-1] == 1:  # a lone partner has no pairs of its own
-            linear, factors = (take(table, index[..., 0]) for table in params[1:])
-            return factors * (scale * value[..., 0])[..., None], linear * value[..., 0]
+        if index.shape[-1] == 1:  # a lone partner has no pairs of its own, and its factors serve as they are
+            linear, factors = look_up(params, index[..., 0])
+            return factors, value[..., 0], linear * value[..., 0]
         others = pool_rows(params, tiles.partners)
-    # Taking the square from the scaled sums saves a pass over the unscaled ones.
-    h = others.factors * scale[..., None]
-    return h, others.own + 0.5 * (h * h).sum(-1) / jnp.maximum(scale**2, 1e-30)
+    return others.factors, jnp.ones_like(others.own), total(others)
 
 
 def _pool_own(plan: Plan, tiles: Tiles, params: FMParams) -> Pool:

@@ -38,13 +38,16 @@ class Batch(NamedTuple):
 
 
 def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | None = None) -> list[Batch]:
-    """Pack a design matrix. Rows with unseen features cost more, so where they are few they go apart."""
+    """Pack a design matrix. Rows with unseen features cost more, so in a large job they go apart."""
     unseen = np.flatnonzero(matrix.indices >= fitted.encoder.n_features)
-    groups: list[tuple[Any, bool]] = [(slice(None), len(unseen) > 0)]
-    if 0 < len(unseen) < matrix.shape[0] / 2 and matrix.shape[0] * fitted.n_draws > 2**21:
+    order: Any = slice(None)
+    groups = [(order, len(unseen) > 0)]
+    if matrix.nnz and fitted.n_draws >= 8 and matrix.shape[0] * fitted.n_draws > 2**21:
+        # Every draw reads its own table, which goes faster when rows that share a feature are neighbours.
+        order = np.argsort(matrix.indices[np.minimum(matrix.indptr[:-1], matrix.nnz - 1)], kind="stable")
         is_new = np.zeros(matrix.shape[0], bool)
         is_new[np.searchsorted(matrix.indptr, unseen, side="right") - 1] = True
-        groups = [(np.flatnonzero(~is_new), False), (np.flatnonzero(is_new), True)]
+        groups = [(order[is_new[order] == new], new) for new in (False, True) if (is_new == new).any()]
     made = []
     for rows, has_unseen in groups:
         part = matrix if isinstance(rows, slice) else matrix[rows]
@@ -82,10 +85,15 @@ def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:
     width = round_up(matrix.nnz // max(matrix.shape[0], 1), steps=1)
     per_row = max(width * (fitted.model.rank + 1), fitted.n_draws * len(fitted.units.levels) / 16)
     per_row = max(per_row, fitted.encoder.n_fields * (fitted.model.rank + 1) / 4, fitted.n_draws / 16)
-    most = max(round_up(int(costs().chunk_bytes / (4 * per_row)), steps=1), _FEW_ROWS)
+    # Each chunk reads every draw's table again, so with many draws it pays to outgrow the cache.
+    room = max(costs().chunk_bytes, 2**21 * min(fitted.n_draws, 8))
+    most = max(round_up(int(room / (4 * per_row)), steps=1), _FEW_ROWS)
+    n_rows = matrix.shape[0]
+    if n_rows > max(most, 2**13):
+        return round_up(-(-n_rows // -(-n_rows // most)), steps=4)  # so that the last chunk is nearly full
     size = _FEW_ROWS
-    while 2 * size < matrix.shape[0]:
-        size *= 16
+    while 2 * size < n_rows:
+        size *= 16 if size < 4096 else 2
     return min(size, most)
 
 
@@ -134,6 +142,7 @@ def _summarise(
         score, doubt, noise = jax.vmap(believe)(jnp.arange(n_draws))
     else:
         score, doubt, noise = lax.map(believe, jnp.arange(n_draws))
+    score = jnp.where(jnp.isinf(score), jnp.nan, score)  # or a link would hide the overflow
     if "noise_precision" in hyper:
         noise /= hyper["noise_precision"][:, None]
     return summary(task, Belief(score, doubt, noise, hyper.get("cutpoints"), levels), y, settings)

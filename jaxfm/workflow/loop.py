@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxfm.solvers import ALS, SGD, Gibbs
-from jaxfm.solvers.problem import Draw, Problem, without_padding
+from jaxfm.solvers.problem import Draw, Problem, derive_key, without_padding
 
 Callback = Callable[[dict[str, float]], Any]
 
@@ -50,7 +49,7 @@ def drive(
         for chain in range(chains):
             state, best = run.init(), (math.inf, 0)
             for step in range(1, solver.steps + 1):
-                state, figures = run.step(_step_key(key, chain, step), state, run.data)
+                state, figures = run.step(derive_key(key, chain, step), state, run.data)
                 losses = {name: loss_unit * float(value) for name, value in jax.device_get(figures).items()}
                 if not all(map(math.isfinite, losses.values())):
                     raise FloatingPointError(solver.explain_divergence(step))
@@ -77,11 +76,6 @@ def drive(
     assert draws is not None
     trace = {name: np.array([record[name] for record in records]) for name in records[0]}
     return Outcome(draws, trace, state)
-
-
-@jax.jit
-def _step_key(key: PRNGKeyArray, chain: int, step: int) -> PRNGKeyArray:
-    return jax.random.fold_in(key, 2**22 * jnp.uint32(chain) + jnp.uint32(step))
 
 
 def _reserve(draw: Draw, count: int) -> Draw:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxfm.data.encoder import design
+from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
@@ -147,7 +148,8 @@ def _draws(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array,
 
 
 def _mean(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
-    return task.mean(belief).mean(0)
+    # As a product, since XLA is slow to sum down long columns on a CPU.
+    return matmul(jnp.ones(len(belief.score), "f4"), task.mean(belief)) / len(belief.score)
 
 
 def _probabilities(
