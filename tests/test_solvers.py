@@ -58,13 +58,14 @@ def test_rank_zero_gibbs_matches_the_closed_form_posterior():
     X = rng.normal(size=(12, 3))
     y = X @ [1.0, -0.5, 0.2] + 0.7 * rng.normal(size=12)
     y = (y - y.mean()) / y.std()
-    # This holds the noise precision at 2.
-    prior = jaxfm.Prior(noise_shape=2e6, noise_rate=1e6)
-    fitted = jaxfm.fit(X, y, model=jaxfm.FM(0, prior=prior), solver=Gibbs(50, 4000, thin=1), **AS_IS)
+    # This holds the noise precision at 2. Few degrees let the scale mix within a batch of draws, without
+    # which the batches would understate the Monte Carlo error.
+    prior = jaxfm.Prior(degrees=4, noise_shape=2e6, noise_rate=1e6)
+    fitted = jaxfm.fit(X, y, model=jaxfm.FM(0, prior=prior), solver=Gibbs(50, 4000, thin=3), **AS_IS)
     draws = jaxfm.predict_draws(fitted, X)
 
     weights, firsts, seconds = [], [], []
-    ratios = prior.degrees / stats.chi2(prior.degrees).ppf(np.arange(0.02, 1, 0.04))
+    ratios = prior.degrees / stats.chi2(prior.degrees).ppf(np.arange(0.01, 1, 0.02))
     for scale, ratio in itertools.product(np.arange(0.01, 5, 0.02), ratios):
         kernel = prior.bias**2 + X @ (prior.linear**2 + ratio * scale**2 * np.eye(3)) @ X.T
         inverse = np.linalg.inv(kernel + np.eye(12) / 2)

@@ -169,9 +169,8 @@ def test_ids_match_however_they_are_written_and_columns_by_name():
 def test_an_unseen_or_missing_id_is_the_average_one(solver, stranger):
     model, rows = fitted(solver), {"user": [*range(8), stranger], "item": [3] * 9, "price": [0.5] * 9}
     predicted = jaxfm.predict(model, rows)
-    # A sampler's field mean is itself uncertain, by about the ids' spread over √8 in each of 40 draws.
     average = np.average(predicted[:8], weights=np.sqrt(np.bincount(X["user"])))
-    assert predicted[8] == pytest.approx(average, abs=0.15 if solver == "gibbs" else 1e-5)
+    assert predicted[8] == pytest.approx(average, abs=1e-5)
     if solver == "gibbs":
         low, high = jaxfm.interval(model, rows)
         assert (high - low)[8] > 1.2 * (high - low)[:8].max()

@@ -27,29 +27,28 @@ def expect(
     counts: Float[np.ndarray, " features"] | None,
     noise_fields: list[int],
 ) -> Newcomer:
-    """The field's learned prior, or without one the mean and covariance of its features.
+    """The field's average, with the covariance of its learned prior or else of its features.
 
-    The mean is tilted towards the features with more rows, by the square root of their `counts`. Whole new
-    users bring rows in proportion to their activity, while in a random split the unseen ids are the rare
-    ones; this lies between, and is no tilt at all where the counts are even.
+    Features count by the square root of their `counts`. Whole new users bring rows in proportion to their
+    activity, while in a random split the unseen ids are the rare ones; this lies between.
     """
-    even = _averaging(encoder, encoder.seen)
-    tilted = even if counts is None else _averaging(encoder, np.sqrt(counts))
-    covariance = None
+    averaging = _averaging(encoder, encoder.seen if counts is None else np.sqrt(counts))
+    mean, covariance = _average(averaging, params), None
     if "field_mean" in hyper:
-        missing = 1 + params.factors.shape[-1] - hyper["field_mean"].shape[-1]  # the linear weight, if off
-        mean = np.pad(hyper["field_mean"], [(0, 0), (0, 0), (missing, 0)]) + _average(tilted - even, params)
+        missing = mean.shape[-1] - hyper["field_mean"].shape[-1]  # the linear weight, if it is off
         covariance = np.linalg.inv(np.asarray(hyper["field_precision"], np.float64))
         covariance = np.pad(covariance, [(0, 0), (0, 0), (missing, 0), (missing, 0)])
-    else:
-        mean = _average(tilted, params)
-        if len(mean) > 1:
-            covariance = np.empty((*mean.shape, mean.shape[-1]))
-            for draw, tables in enumerate(
-                zip(np.asarray(params.linear), np.asarray(params.factors), strict=True)
-            ):
-                d = np.column_stack(tables) - mean[draw, encoder.fields]
-                covariance[draw] = np.stack([even @ (d * column[:, None]) for column in d.T], axis=1)
+        if counts is None:
+            mean = np.pad(hyper["field_mean"], [(0, 0), (0, 0), (missing, 0)])
+        else:
+            covariance *= 1 + averaging.power(2).sum(1)[:, None, None]  # the average's own error
+    elif len(mean) > 1:
+        covariance = np.empty((*mean.shape, mean.shape[-1]))
+        for draw, tables in enumerate(
+            zip(np.asarray(params.linear), np.asarray(params.factors), strict=True)
+        ):
+            d = np.column_stack(tables) - mean[draw, encoder.fields]
+            covariance[draw] = np.stack([averaging @ (d * column[:, None]) for column in d.T], axis=1)
     factor = None
     if "noise_shape" in hyper:
         factor, shape = np.ones(mean.shape[:2]), np.asarray(hyper["noise_shape"])
