@@ -39,7 +39,6 @@ def test_the_groups_have_chains_and_draws(az):
     assert dict(data.posterior["score"].sizes) == {"chain": 2, "draw": 200, "row": 256}
     assert float(data.posterior["noise_sd"].mean()) == pytest.approx(5, rel=0.1)
     assert float(data.posterior["field_strength"].sel(fields="a × b").mean()) == pytest.approx(30, rel=0.1)
-    np.testing.assert_array_equal(data.sample_stats["loss"][1], fitted.trace["loss"][-200:])
     expected = jaxfm.diagnose(fitted).quantities["noise"].rhat
     np.testing.assert_allclose(az.rhat(data, var_names=["noise_sd"])["noise_sd"], expected)
 

@@ -148,3 +148,16 @@ def test_gibbs_agrees_with_nuts_which_does_not_diverge(task, y):
     # Each z is about t with 19 degrees of freedom, whose root mean square is 1.06.
     assert (np.sqrt((z**2).mean(1)) < 1.5).all()
     assert abs(z).max() < stats.t(19).isf(1e-3 / z.size)
+
+
+def test_the_kernel_refuses_noise_by_a_field_that_is_not_one_hot():
+    kernel = GibbsKernel(model=MODEL, task=jaxfm.Regression(noise_by=[0]), n_features=ENCODER.n_features)
+    with pytest.raises(ValueError, match="id columns"):
+        infer.MCMC(kernel, num_warmup=5, num_samples=1).run(KEY, ROWS, Y)
+
+
+def test_a_weight_of_zero_is_no_row_in_the_model(mcmc):
+    sites, weights = {name: values[0] for name, values in mcmc.get_samples().items()}, np.arange(len(Y)) % 2
+    weighted = infer.util.log_density(REGRESSION, (ROWS, Y), {"weights": weights}, sites)[0]
+    odd = jax.tree.map(lambda part: part[1::2], (ROWS, Y))
+    assert weighted == pytest.approx(infer.util.log_density(REGRESSION, odd, {}, sites)[0], rel=1e-5)

@@ -103,9 +103,9 @@ def test_draws_beyond_the_budget_are_thinned_and_the_summary_says_so():
     whole = fit(X, Y["rating"], replace(SOLVERS["gibbs"], chains=2))
     size = sum(part.nbytes for part in jax.tree.leaves((whole.params, whole.hyper)))
     thinned = fit(X, Y["rating"], replace(whole.solver, max_bytes=size / 2))
-    assert "draws: 26 in 2 chains, thinned from 80" in str(thinned) and "thinned" not in str(whole)
+    assert "draws: 28 in 2 chains, thinned from 80" in str(thinned) and "thinned" not in str(whole)
     chains = np.reshape(whole.params.bias, (2, 40))
-    assert_array_equal(thinned.params.bias, chains[:, 3::3].ravel())
+    assert_array_equal(thinned.params.bias, chains[:, ::3].ravel())
     assert_array_equal(chains[0], fitted("gibbs").params.bias)
     assert (chains[0] != chains[1]).all()
 

@@ -169,3 +169,50 @@ def test_an_unseen_id_leans_towards_the_ids_with_more_rows(solver):
     fitted = jaxfm.fit(table, y, model=MODEL, solver=solver)
     found = jaxfm.predict(fitted, {"user": ["new", "u0", "u0"], "item": list("xxx")})[0]
     assert found == pytest.approx(0.2, abs=0.1)
+
+
+def test_a_step_is_a_batchs_mean_when_a_long_row_enlarges_the_batches():
+    """One batch holds all the rows, so a first step from zero is the rate times a mean gradient."""
+    X, y = np.zeros((16, 3000)), np.tile([1.0, -1.0], 8)
+    X[0], X[:, 0] = 1, y
+    solver = SGD(optax.sgd(0.1), epochs=1, batch_size=1, l2=0)
+    fitted = jaxfm.fit(X, y, model=jaxfm.FM(0), task=jaxfm.Regression(), solver=solver, **AS_IS)
+    assert fitted.params.linear[0, 0] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("rows", [20, 100, 250])
+def test_few_rows_of_grades_are_fitted(rows):
+    table, stars = {name: column[:rows] for name, column in TABLE.items()}, 1 + np.digitize(Y[:rows], [-1, 1])
+    assert jaxfm.fit(table, stars, model=MODEL, solver=ALS(2)).units.levels == ((1, 3) if rows >= 30 else ())
+
+
+def test_the_one_hot_fields_of_a_matrix_are_found_beside_amounts():
+    rng = np.random.default_rng(0)
+    X = np.hstack(
+        [np.eye(4)[rng.integers(4, size=50)], np.eye(3)[rng.integers(3, size=50)], rng.normal(size=(50, 2))]
+    )
+    assert jaxfm.fit(X, Y[:50], model=MODEL, solver=ALS(1)).one_hot == (0, 1)
+
+
+def test_a_penalty_given_as_an_array_is_saved(tmp_path):
+    jaxfm.save(jaxfm.fit(TABLE, Y, model=MODEL, solver=ALS(1, np.array([1.0, 2.0]))), tmp_path / "model")
+    assert jaxfm.load(tmp_path / "model").solver.l2 == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("solver", "task"),
+    [
+        (Gibbs(), jaxfm.Regression(noise_by="user")),
+        (Gibbs(), jaxfm.Ordinal()),
+        (ALS(), jaxfm.Binary()),
+        (SGD(), jaxfm.Ordinal()),
+        (SGD(optax.adam(0.05)), jaxfm.Binary()),
+    ],
+)
+def test_fits_work_with_64_bit_jax(solver, task):
+    y = Y > 0 if isinstance(task, jaxfm.Binary) else np.digitize(Y, [-0.5, 0.5])
+    with jax.enable_x64():
+        fitted = jaxfm.fit(TABLE, y, model=MODEL, task=task, solver=solver)
+        found = jaxfm.predict(fitted, NEW | {"user": ["new", *NEW["user"][1:]]})
+    assert np.corrcoef(found, TRUTH)[0, 1] > 0.7

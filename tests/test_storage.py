@@ -20,6 +20,7 @@ from test_predict import make_sites
 from tiny import NEW_X, SOLVERS, X, Y, fit, fitted
 
 import jaxfm
+from jaxfm.workflow.predict import probe_scores
 
 ROWS = NEW_X | {"user": np.append(99, NEW_X["user"][1:])}
 
@@ -38,7 +39,9 @@ def assert_same(first, second, table):
     for name in ("model", "task", "solver", "units", "target", "one_hot", "chains", "is_posterior"):
         assert getattr(first, name) == getattr(second, name)
     assert (str(first), first.encoder.names) == (str(second), second.encoder.names)
-    parts = [(m.params, m.hyper, m.trace, m.probes, jaxfm.encode(m.encoder, table)) for m in (first, second)]
+    parts = [
+        (m.params, m.hyper, m.trace, probe_scores(m), jaxfm.encode(m.encoder, table)) for m in (first, second)
+    ]
     jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), *parts)
 
 

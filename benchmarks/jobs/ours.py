@@ -47,8 +47,7 @@ def fit(
     }
     for level in levels:
         low, high = jaxfm.interval(fitted, test, level)
-        # Ends that are clipped to a rating have been through float32.
-        found[f"coverage {level}"] = np.mean((low - 1e-5 <= split.y_test) & (split.y_test <= high + 1e-5))
+        found[f"coverage {level}"] = np.mean((low <= split.y_test) & (split.y_test <= high))
     if probes:
         draws = jaxfm.predict_draws(fitted, _as_input(take(split.test, spread(len(split.y_test), probes))))
         found["draws"] = draws.reshape(fitted.chains, -1, draws.shape[1])

@@ -64,7 +64,11 @@ def ragged(bench: Bench) -> Rows:
     rows, width = bench.size(1_000_000), bench.size(100_000)
     splits = (simulated.matrix(rows, width, longest) for longest in (0, bench.size(10_000)))
     even, uneven = (bench.fit(split, SHORT, model=FM(8)) for split in splits)
-    for label, part in (("Set-up", "set_up"), ("A sweep", "step"), ("Predicting every row", "predict")):
+    for label, part in (
+        ("A short cold fit", "seconds"),
+        ("A sweep", "step"),
+        ("Predicting every row", "predict"),
+    ):
         yield Row(label, duration(uneven[part]), f"without that row: {duration(even[part])}")
     yield Row("Memory", _memory(uneven), f"without that row: {_memory(even)}")
 

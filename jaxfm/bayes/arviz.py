@@ -13,7 +13,7 @@ from jaxfm.workflow.fitted import Fitted
 from jaxfm.workflow.inputs import labelled_rows, separate
 from jaxfm.workflow.interactions import field_strengths
 
-_STATISTICS = {"diverging": "diverging", "num_steps": "n_steps", "loss": "loss"}
+_STATISTICS = {"diverging": "diverging", "num_steps": "n_steps"}
 
 
 def to_arviz(fitted: Fitted, X: Any = None, y: Any = None) -> Any:
@@ -66,14 +66,9 @@ def to_arviz(fitted: Fitted, X: Any = None, y: Any = None) -> Any:
 
 
 def _statistics(fitted: Fitted) -> dict[str, Float[np.ndarray, "chains draws"]]:
-    """The trace's figures for the kept draws. A Gibbs trace does not say which those are after thinning."""
-    kept = fitted.n_draws // fitted.chains
-    is_whole = kept == getattr(fitted.solver, "draws", kept)
-    return {
-        theirs: by_chain(fitted, fitted.trace[ours])[:, -kept:]
-        for ours, theirs in _STATISTICS.items()
-        if ours in fitted.trace and (is_whole or len(fitted.trace[ours]) == fitted.n_draws)
-    }
+    """What NUTS records of each kept draw."""
+    trace = fitted.trace
+    return {theirs: by_chain(fitted, trace[ours]) for ours, theirs in _STATISTICS.items() if ours in trace}
 
 
 def _log_likelihood(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:

@@ -99,12 +99,20 @@ class GibbsKernel(MCMCKernel):
             np.isfinite(matrix.data).all() and np.isfinite(target).all()
         ):
             raise ValueError(f"rows must have {len(fields)} features, and rows and y must be finite.")
-        if weight.shape != target.shape or not (np.isfinite(weight) & (weight > 0)).all():
-            raise ValueError("weights must be one positive number for each row.")
-        names = tuple(map(str, range(fields.max() + 1)))
-        return Problem(
-            self._model, task, matrix, target, weight, fields, names, noise_field_numbers(task, fields)
+        if (
+            weight.shape != target.shape
+            or not ((weight >= 0) & np.isfinite(weight)).all()
+            or not weight.any()
+        ):
+            raise ValueError("weights must be one number from 0 for each row, and not all 0.")
+        names, noisy = tuple(map(str, range(fields.max() + 1))), noise_field_numbers(task, fields)
+        counted = np.flatnonzero(weight)
+        problem = Problem(
+            self._model, task, matrix[counted], target[counted], weight[counted], fields, names, noisy
         )
+        if noisy:
+            problem.check_noise_fields(problem.one_hot_fields())
+        return problem
 
     def _state(self, sampler: gibbs.State, loss: Float[Array, ""], key: PRNGKeyArray) -> GibbsState:
         draw = without_padding(self._run.draw(sampler), len(self._fields))

@@ -105,7 +105,9 @@ def model(
         likelihood = dist.CategoricalLogits(normal.log_mass(*ends))
     if y is not None:
         y = checked_target(y, task, score.shape)
-    with numpyro.plate("rows", len(score)), numpyro.handlers.scale(scale=1.0 if weights is None else weights):
+    # NumPyro refuses a scale of 0.
+    counts = 1.0 if weights is None else jnp.where(jnp.asarray(weights) == 0, 1e-30, jnp.asarray(weights))
+    with numpyro.plate("rows", len(score)), numpyro.handlers.scale(scale=counts):
         numpyro.sample("y", likelihood, obs=y)
 
 
@@ -133,7 +135,9 @@ def _times_own(
     fields: Int[np.ndarray, " features"],
 ) -> Float[Array, "features k"]:
     """Each feature's vector times its field's matrix, without a copy of the matrix for every feature."""
-    return jnp.einsum("nk,gkl->ngl", vectors, matrices, precision="highest")[np.arange(len(fields)), fields]
+    order = np.argsort(fields, kind="stable")
+    groups = jnp.split(vectors[order], np.cumsum(np.bincount(fields))[:-1])
+    return jnp.concatenate([matmul(*pair) for pair in zip(groups, matrices, strict=True)])[np.argsort(order)]
 
 
 def _standard(name: str, *shape: int) -> Float[Array, "..."]:

@@ -62,8 +62,7 @@ class NUTS(Sampler):
             chain_method="sequential",
             progress_bar=progress,
         )
-        # NumPyro refuses a scale of 0, which empty slots would have.
-        mcmc.run(key, packed, y, weights=np.maximum(weights, 1e-30), extra_fields=("diverging", "num_steps"))
+        mcmc.run(key, packed, y, weights=weights, extra_fields=("diverging", "num_steps"))
         trace = {name: np.asarray(values) for name, values in mcmc.get_extra_fields().items()}
         if diverged := int(trace["diverging"].sum()):
             warnings.warn(

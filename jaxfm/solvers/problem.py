@@ -38,6 +38,18 @@ class Problem:
     def n_fields(self) -> int:
         return len(self.field_names)
 
+    def one_hot_fields(self) -> tuple[int, ...]:
+        """The fields of several features that give a row at most one of them, of value 1."""
+        matrix, fields = self.matrix, self.fields[self.matrix.indices]
+        by_field = csr_array((matrix.data, fields, matrix.indptr), (len(self.y), self.n_fields), copy=True)
+        by_field.sum_duplicates()
+        others = np.union1d(fields[matrix.data != 1], by_field.indices[by_field.data != 1])
+        return tuple(np.setdiff1d(np.flatnonzero(np.bincount(self.fields) > 1), others).tolist())
+
+    def check_noise_fields(self, one_hot: tuple[int, ...]) -> None:
+        if wrong := [self.field_names[field] for field in self.noise_fields if field not in one_hot]:
+            raise ValueError(f"noise_by takes id columns, which {wrong[0]!r} is not.")
+
     def first_params(self) -> FMParams:
         """Zero weights, in the solvers' padded tables, and the intercept that fits the target alone."""
         size = padded_features(len(self.fields))

@@ -71,7 +71,7 @@ class SGD:
     def prepare(self, problem: Problem) -> Run:
         n_rows = len(problem.y)
         batch_size = min(self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096), n_rows)
-        data = _make_data(problem, batch_size, self.rowwise or self.optimizer is None)
+        data, batch_size = _make_data(problem, batch_size, self.rowwise or self.optimizer is None)
         task = problem.task if isinstance(problem.task, Binary) else type(problem.task)()
         # Logits run about twice as large as probits and standardised targets. The accumulators start at one
         # row's unit gradient, so that a rare feature's first step follows the size of its error.
@@ -177,7 +177,8 @@ def step(
     return State(params, optimizer_state, prior, state.epochs + 1), {"loss": loss}
 
 
-def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> Data:
+def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Data, int]:
+    """Also returns the rows in a typical batch, which rows of uneven length can raise."""
     # Rows are dealt into batches once, since files often come sorted. Each epoch then shuffles the batches.
     order = np.random.default_rng(0).permutation(len(problem.y))
     packed, place = pack(problem.matrix[order], batch_size)
@@ -186,6 +187,8 @@ def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> Data:
         for part in (problem.y, problem.weight)
     )
     usage, touched, n_batches = penalty.usage(problem), None, place[-1] // y.shape[1] + 1
+    if packed.head is not None:
+        batch_size = round_up(len(problem.y) // n_batches)
     if is_rowwise:
         row_weight = (
             weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
@@ -193,7 +196,8 @@ def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> Data:
         rows, touched = rowwise.find_touched(packed.rows, row_weight, np.asarray(usage.mass))
         packed = packed._replace(rows=rows)
     batches = Batch(*jax.device_put((packed, y, weight, touched)))
-    return Data(batches, filled((), n_batches, "i4"), filled((), batch_size * problem.weight.mean()), usage)
+    batch_weight = filled((), batch_size * problem.weight.mean())
+    return Data(batches, filled((), n_batches, "i4"), batch_weight, usage), batch_size
 
 
 def _as_draw(state: State) -> Draw:

@@ -131,14 +131,17 @@ def gather_evidence(
         q, scale, others_score = _others(plan, tiles, params, cache)
         target, weight = jnp.unstack(take(working, tiles.slot), axis=-1)
         # Products at the bare rank, with the linear weight's parts beside them, suit vector units best.
-        margins = (weight * tiles.value)[:, None] * jnp.stack([tiles.value, target - others_score], axis=1)
+        margins = (weight * tiles.value * is_inside[:, None])[:, None] * jnp.stack(
+            [tiles.value, target - others_score], axis=1
+        )
         scaled = margins * scale[:, None]
         # Without the barrier XLA folds the transpose into a slower product that runs on one thread.
         left = lax.optimization_barrier(q.mT) * (scaled[:, :1] * scale[:, None])
         parts = matmul(left, q), matmul(scaled, q), margins.sum(-1)
-        owner = jnp.where(is_inside, tiles.position - block.first_position, size)
+        # Tiles past the block add zeros. Dropping them by index goes wrong under vmap on a deterministic GPU.
+        owner = jnp.where(is_inside, tiles.position - block.first_position, 0)
         return tuple(
-            whole.at[owner].add(part, mode="drop", wrap_negative_indices=False)
+            whole.at[owner].add(part, mode=_CHECKED, wrap_negative_indices=False)
             for whole, part in zip(sums, parts, strict=True)
         )
 

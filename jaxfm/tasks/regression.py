@@ -45,7 +45,7 @@ class Regression:
             shift, scale = float(values[0]), 1e-6 * abs(float(values[0]))
         clip = self.clip
         if clip is None:
-            clip = 2 <= len(pc.unique(y)) <= min(_MOST_GRADES, weight.sum() / 10)
+            clip = 2 <= len(pc.unique(y)) <= min(_MOST_GRADES, float(weight.sum()) / 10)
         bounds = (values.min(), values.max()) if clip is True else clip
         return self.fixed_target(shift, scale or 1e-6, bounds or None)
 

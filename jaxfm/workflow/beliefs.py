@@ -138,7 +138,7 @@ def _summarise(
             log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
         return params.bias[draw] + total(pooled), doubt, jnp.exp(log_noise)
 
-    if len(y) * known.index.shape[1] * n_draws * params.factors.shape[2] <= costs().chunk_bytes // 4:
+    if len(y) * known.index.shape[1] * n_draws * (params.factors.shape[2] + 1) <= costs().chunk_bytes // 4:
         score, doubt, noise = jax.vmap(believe)(jnp.arange(n_draws))
     else:
         score, doubt, noise = lax.map(believe, jnp.arange(n_draws))
@@ -152,9 +152,9 @@ def _unseen_powers(chunk: Packed, n_features: int, n_fields: int) -> list[Float[
     """Σ x, Σ x², Σ x³ and Σ x⁴ over each row's unseen features of each field."""
     index, value = chunk.rows
     row = jnp.arange(len(index)) if chunk.head is None else jnp.asarray(chunk.head)
-    field = jnp.where(index >= n_features, index - n_features, n_fields)
-    powers = jnp.stack([value**power for power in range(1, 5)], axis=-1)
-    sums = jnp.zeros((len(index), n_fields, 4), "f4").at[row[:, None], field].add(powers, mode="drop")
+    field = jnp.where(index >= n_features, index - n_features, 0)
+    powers = jnp.stack([(value * (index >= n_features)) ** power for power in range(1, 5)], axis=-1)
+    sums = jnp.zeros((len(index), n_fields, 4), "f4").at[row[:, None], field].add(powers)
     return list(jnp.unstack(sums, axis=-1))
 
 

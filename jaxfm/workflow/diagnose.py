@@ -12,7 +12,7 @@ from jaxfm.data.encoder import design
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import LEAST_DRAWS, effective_size, rhat
 from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.predict import check_posterior, scores
+from jaxfm.workflow.predict import check_posterior, probe_scores, scores
 
 # The worst of hundreds of estimates looks bad by chance, so a share of them may miss the limits.
 MOST_RHAT, LEAST_ESS, ALLOWED_SHARE = 1.1, 20, 0.05
@@ -136,7 +136,7 @@ def monitored(fitted: Fitted, X: Any, function: str) -> dict[str, Float[np.ndarr
         if not matrix.shape[0]:
             raise ValueError("X has no rows.")
         score = summarise(fitted, batches(fitted, matrix), scores)
-    elif (score := fitted.probes) is None:
+    elif (score := probe_scores(fitted)) is None:
         raise ValueError(f"{function} needs rows X here, as from_params saw no training rows.")
     if "cutpoints" in fitted.hyper:
         cuts = np.asarray(fitted.hyper["cutpoints"], np.float64)

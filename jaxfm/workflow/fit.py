@@ -22,11 +22,9 @@ from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
 from jaxfm.tasks.target import Target, distinct, refuse_one_label
-from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.fitted import Fitted, id_fields, noise_fields
 from jaxfm.workflow.inputs import encoded_rows, read_key, read_weights, separate
 from jaxfm.workflow.loop import Callback, Outcome, drive
-from jaxfm.workflow.predict import scores
 from jaxfm.workflow.validation import Judge
 
 PROBES = 256
@@ -82,13 +80,13 @@ def fit(
     _check_size(model, coder)
     marked = design(coder, X)
     matrix = csr_array((marked.data, marked.indices, marked.indptr), (len(weight), coder.n_features))
-    one_hot = id_fields(coder) if coder.kinds else _one_hot_fields(matrix, coder)
     noisy = tuple(noise_fields(task, coder))
-    if wrong := [coder.field_names[field] for field in noisy if field not in one_hot]:
-        raise ValueError(f"noise_by takes id columns, which {wrong[0]!r} is not.")
     problem = Problem(
         model, task, matrix, task.encode(target, units), weight, coder.fields, coder.field_names, noisy
     )
+
+    one_hot = id_fields(coder) if coder.kinds else problem.one_hot_fields()
+    problem.check_noise_fields(one_hot)
 
     def as_fitted(draws: Draw) -> Fitted:
         params, hyper = jax.device_put(draws)
@@ -102,7 +100,7 @@ def fit(
         judge = Judge(as_fitted, *encoded_rows(coder, task, units, name, *validation))
     outcome = _solve(solver, problem, read_key(key), units, judge, progress, callback)
     fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, one_hot=one_hot, state=outcome.state)
-    return replace(fitted, probes=_probe(fitted, matrix)) if fitted.is_posterior else fitted
+    return replace(fitted, probes=_some_rows(matrix)) if fitted.is_posterior else fitted
 
 
 def _solve(
@@ -211,16 +209,6 @@ def _draw_bytes(problem: Problem) -> int:
     return 4 * (len(problem.fields) * (k + bool(problem.noise_fields)) + problem.n_fields * k * (k + 2))
 
 
-def _one_hot_fields(matrix: csr_array, coder: Encoder) -> tuple[int, ...]:
-    fields = coder.fields[matrix.indices]
-    by_field = csr_array(
-        (matrix.data.copy(), fields, matrix.indptr.copy()), (matrix.shape[0], coder.n_fields)
-    )
-    by_field.sum_duplicates()
-    others = np.union1d(fields[matrix.data != 1], by_field.indices[by_field.data != 1])
-    return tuple(np.setdiff1d(np.flatnonzero(np.bincount(coder.fields) > 1), others).tolist())
-
-
-def _probe(fitted: Fitted, matrix: csr_array) -> Float[np.ndarray, "draws probes"]:
+def _some_rows(matrix: csr_array) -> csr_array:
     rows = np.random.default_rng(0).choice(matrix.shape[0], min(PROBES, matrix.shape[0]), replace=False)
-    return summarise(fitted, batches(fitted, matrix[np.sort(rows)]), scores)
+    return matrix[np.sort(rows)]

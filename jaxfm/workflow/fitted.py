@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from scipy.sparse import csr_array
 
 from jaxfm.data.columns import Id
 from jaxfm.data.encoder import Encoder, identity
@@ -35,7 +36,7 @@ class Fitted:
         counts: the training rows that hold each feature, by weight.
         trace: an array for each figure, with an item for each sweep or epoch.
         one_hot: the fields that give a row at most one feature, of value 1.
-        probes: each draw's score on some training rows, for `diagnose`. The rows are not kept.
+        probes: some encoded training rows for `diagnose`; in a loaded model, only each draw's score on them.
         state: the solver's last state. It is not saved.
         given_chains: the chains that `from_params` was given. Read `chains`.
     """
@@ -53,7 +54,7 @@ class Fitted:
     counts: Float[np.ndarray, " features"] | None = None
     trace: Mapping[str, np.ndarray] = field(default_factory=dict)
     one_hot: tuple[int, ...] = ()
-    probes: Float[np.ndarray, "draws probes"] | None = None
+    probes: csr_array | Float[np.ndarray, "draws probes"] | None = None
     state: Any = None
     given_chains: int = 1
 
@@ -105,7 +106,8 @@ class Fitted:
         held_out = self.trace.get("validation_loss")
         at = held_out.argmin() if held_out is not None and getattr(self.solver, "patience", None) else -1
         lines = [
-            f"training {name}{' of one draw' * self.is_posterior}: {self.trace['loss'][at] ** power:.4g}"
+            f"training {name}{' of one draw' * self.is_posterior}: {self.trace['loss'][at] ** power:.4g}, "
+            f"during step {self.trace['step'][at]}"
         ]
         if held_out is not None:
             lines.append(f"validation {name}: {held_out[at] ** power:.4g}, at step {self.trace['step'][at]}")

@@ -40,8 +40,7 @@ def drive(
     """
     chains, sampled = 1, range(0)
     if isinstance(solver, Gibbs):
-        chains, sampled = solver.chains, range(solver.steps, solver.warmup, -thinning)
-        sampled = sampled[: solver.draws // thinning][::-1]
+        chains, sampled = solver.chains, range(solver.steps, solver.warmup, -thinning)[::-1]
     patience = solver.patience if isinstance(solver, SGD) and judge else None
     run, draws = solver.prepare(problem), None
     records: list[dict[str, float]] = []

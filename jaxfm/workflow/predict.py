@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import design
 from jaxfm.solvers.gaussian import matmul
@@ -115,6 +116,12 @@ def tail_shares(level: float) -> Float[np.ndarray, " 2"]:
 
 def scores(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:
     return belief.score
+
+
+def probe_scores(fitted: Fitted) -> Float[np.ndarray, "draws probes"] | None:
+    """Each draw's score on `fitted.probes`. It is put off until needed, since it takes a compilation."""
+    probes = fitted.probes
+    return summarise(fitted, batches(fitted, probes), scores) if isinstance(probes, csr_array) else probes
 
 
 def fit_of_rows(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:

@@ -18,7 +18,7 @@ from jaxfm.solvers import ALS, NUTS, SGD, Gibbs
 from jaxfm.tasks import Binary, Ordinal, Regression
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.fitted import Fitted, on_device
-from jaxfm.workflow.predict import check_fitted
+from jaxfm.workflow.predict import check_fitted, probe_scores
 
 FORMAT = 1
 _KINDS: dict[str, Any] = {
@@ -30,7 +30,10 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     """Write everything that prediction needs. A file already at `path` is replaced only by a whole one."""
     encoder_meta, encoder_arrays = to_state(check_fitted(fitted).encoder)
     groups = {"encoder": encoder_arrays, "params": fitted.params._asdict(), "hyper": fitted.hyper}
-    groups |= {"trace": fitted.trace, "probes": {} if fitted.probes is None else {"score": fitted.probes}}
+    groups |= {
+        "trace": fitted.trace,
+        "probes": {} if fitted.probes is None else {"score": probe_scores(fitted)},
+    }
     groups["features"] = {} if fitted.counts is None else {"counts": fitted.counts}
     # safetensors scrambles arrays that are not C-ordered.
     arrays = {
@@ -109,7 +112,7 @@ def _settings(value: Any) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     """NumPy's numbers become Python's, and labels such as dates become the text that they are matched by."""
-    return value.item() if isinstance(value, np.generic) else cell_text(value)
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else cell_text(value)
 
 
 def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
