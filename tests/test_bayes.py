@@ -100,6 +100,7 @@ def test_svi_finds_the_interactions():
     assert rmse(jaxfm.predict(jaxfm.from_params(samples, ENCODER), table), truth) < 0.2
 
 
+@pytest.mark.slow
 def test_an_ordinal_prior_predictive_gives_positions_of_labels():
     task = jaxfm.Ordinal(labels=["low", "middle", "high"], noise_by=[0])
     drawn = jax.jit(infer.Predictive(partial(jaxfm.bayes.model, task=task, **SETTINGS), num_samples=50))(

@@ -16,13 +16,15 @@ from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
-from jaxfm.solvers.plan import Plan, padded_features
+from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, derive_key, filled
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
 
 OVERRELAXATION = -0.8
+# With a rare label the latents say far more than the labels do, and hold the weights back all the more.
+RARE_SHARE, RARE_OVERRELAXATION, RARE_SWEEPS = 0.02, -0.96, 3
 FIXED_PRIOR_SWEEPS = 2  # overrelaxation stalls from a random start, so these find a good one first
 START_SWEEPS = 5  # from here on every move leaves the posterior unchanged
 MOST_COPIES = 2**27
@@ -37,7 +39,8 @@ class Gibbs(Sampler):
         draws: steps to keep, in each chain.
         chains: independent chains, run one after another.
         max_bytes: the memory for kept draws. More than fit are thinned.
-        thin: sweeps in a step. By default it is 1, and up to 5 on data so small that sweeps are nearly free.
+        thin: sweeps in a step. By default it is 1, but 3 if a binary label is under 2% of the rows, and up
+            to 5 on data so small that sweeps are nearly free.
     """
 
     warmup: int = 50
@@ -60,7 +63,7 @@ class Gibbs(Sampler):
         if not isinstance(problem.task, Regression):
             problem = _with_weights_as_copies(problem)
         data, model, task = make_data(problem), problem.model, type(problem.task)
-        sweeps = self.thin or _free_sweeps(problem)
+        sweeps = self.thin or max(_free_sweeps(problem), RARE_SWEEPS * _has_rare_label(problem))
         # Without thinning or a short warm-up, a step is one sweep.
         skipped = max(START_SWEEPS - self.warmup * sweeps, 0)
         advance = partial(step, model, task)
@@ -74,6 +77,7 @@ class Data(NamedTuple):
     field_size: Float[Array, " fields"]  # the features that have rows
     noise_ids: Int[Array, "columns slots"]  # each row's feature in each `noise_by` column
     is_noise_id: Float[Array, "columns features"]
+    overrelaxation: Float[Array, ""]
 
 
 class State(NamedTuple):
@@ -97,7 +101,8 @@ def make_data(problem: Problem) -> Data:
         entries = matrix[:, ids].tocoo()
         noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
     field_size = np.bincount(problem.fields, problem.counts > 0, problem.n_fields).astype(np.float32)
-    return Data(training, *jax.device_put((field_size, noise_ids, is_noise_id)))
+    overrelaxation = np.float32(RARE_OVERRELAXATION if _has_rare_label(problem) else OVERRELAXATION)
+    return Data(training, *jax.device_put((field_size, noise_ids, is_noise_id, overrelaxation)))
 
 
 def init(problem: Problem, data: Data) -> State:
@@ -172,7 +177,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     learned = hierarchy.draw(model, state.hierarchy, moments, prior_gammas, drawn)
     state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
     state = _draw_features(
-        model, training.plan, jnp.stack([target - state.params.bias, weight], axis=1), state, cache, drawn
+        model, data, jnp.stack([target - state.params.bias, weight], axis=1), state, cache, drawn
     )
     return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
 
@@ -198,20 +203,20 @@ def as_draw(task: type[Task], state: State) -> Draw:
 
 
 def _draw_features(
-    model: FM, plan: Plan, working: Working, state: State, cache: Cache | None, drawn: dict[str, Array]
+    model: FM, data: Data, working: Working, state: State, cache: Cache | None, drawn: dict[str, Array]
 ) -> State:
     """θ ~ N(A⁻¹ (Λ μ + Σ weight h rest), A⁻¹) with A = Λ + Σ weight h hᵀ, then each field's own move.
 
     Features without rows come last and are drawn afresh, as the draws of the prior left them out.
     """
     is_fixed, k = state.sweeps < FIXED_PRIOR_SWEEPS, state.hierarchy.mean.shape[1]
-    outer = hierarchy.outer_scales(model, state.hierarchy.factor_scale)
+    plan, outer = data.training.plan, hierarchy.outer_scales(model, state.hierarchy.factor_scale)
 
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None, Hierarchy]) -> tuple:
         params, cache, prior = carry
         field, has_rows, is_whole_field = (sweep.pick(part, stage) for part in plan.stages)
         mean, precision, scale = (sweep.pick(part, field) for part in prior[:3])
-        overrelaxation = jnp.where(has_rows & ~is_fixed, OVERRELAXATION, 0)
+        overrelaxation = jnp.where(has_rows & ~is_fixed, data.overrelaxation, 0)
 
         def draw_block(block: Block, carry: tuple[FMParams, Cache | None, Evidence]) -> tuple:
             params, cache, whole = carry
@@ -265,7 +270,7 @@ def _draw_probit(
     move = latents.draw_cuts(
         probit, cuts, model.prior.bias, drawn["cuts"], is_starting, is_ordinal or model.bias
     )
-    overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, OVERRELAXATION)
+    overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, data.overrelaxation)
     latent = latents.draw_latents(probit, move, state.latent - bias, drawn["latent"], overrelaxation)
     if is_ordinal:
         state = state._replace(cutpoints=move.cuts, latent=latent)
@@ -309,6 +314,10 @@ def _repeat(
     for number in range(sweeps + (skipped if skipped and state.sweeps == 0 else 0)):
         state, figures = sweep_once(derive_key(key, number), state, data)
     return state, figures
+
+
+def _has_rare_label(problem: Problem) -> bool:
+    return isinstance(problem.task, Binary) and bool(abs(problem.y.mean() - 0.5) > 0.5 - RARE_SHARE)
 
 
 def _free_sweeps(problem: Problem) -> int:
