@@ -2,6 +2,7 @@
 the draws is uniform. Unlike Geweke's test, it also covers the start and the warm-up."""
 
 from functools import partial
+from operator import itemgetter
 
 import geweke
 import jax
@@ -12,9 +13,21 @@ from planted import MODEL
 from scipy import sparse, stats
 
 import jaxfm
+from jaxfm.solvers import gibbs
 from jaxfm.solvers.problem import Problem, without_padding
 
-SIMULATIONS, DRAWS, THINNING = 400, 19, 15
+# Ranks are uniform only among nearly independent draws. On ten rows the slowest quantity, the factors'
+# common scale, takes about a hundred sweeps to forget where it was.
+SIMULATIONS, DRAWS, THINNING = 300, 19, 101
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def thinned_chain(model, task, key, state, data):
+    def sweeps(state, keys):
+        state = jax.lax.scan(lambda state, key: gibbs.step(model, task, key, state, data), state, keys)[0]
+        return state, gibbs.as_draw(task, state)
+
+    return jax.lax.scan(sweeps, state, jax.random.split(key, (3 + DRAWS, THINNING)))[1]
 
 
 @pytest.mark.slow
@@ -34,24 +47,23 @@ def test_the_truth_ranks_uniformly_among_the_draws(case):
         ]
         return np.concatenate([scores, hyper["field_scale"][:, 0], *scalars])
 
-    ranks, steps = [], (DRAWS + 5) * THINNING
+    ranks = []
     for number in range(SIMULATIONS):
         truth = {name: values[number] for name, values in truths.items()}
         y = truth["y"].astype(float)
         problem = Problem(
             model, task, sparse.csr_array(X), y, np.ones(len(y)), fields, tuple("abc"), task.noise_by
         )
-        run, drawn = jaxfm.Gibbs(thin=1).prepare(problem), []
-        state, keys = run.init(), np.random.default_rng(number).integers(0, 2**32, (steps, 2), np.uint32)
-        for step, key in enumerate(keys, 1):
-            state, _ = run.step(key, state, run.data)
-            if step % THINNING == 0:
-                params, hyper = without_padding(jax.device_get(run.draw(state)), len(fields))
-                drawn.append(quantities(*params, hyper))
+        data = gibbs.make_data(problem)
+        chain = thinned_chain(model, type(task), jax.random.key(number), gibbs.init(problem, data), data)
+        chain, drawn = jax.device_get(chain), []
+        for at in range(-DRAWS, 0):
+            params, hyper = without_padding(jax.tree.map(itemgetter(at), chain), len(fields))
+            drawn.append(quantities(*params, hyper))
         true = quantities(truth.get("bias", 0), truth["linear"], truth["factors"], truth)
-        ranks.append((np.array(drawn[-DRAWS:]) < true).sum(0))
+        ranks.append((np.array(drawn) < true).sum(0))
     counts = [np.bincount(column // 2, minlength=10) for column in np.transpose(ranks)]
-    assert min(stats.chisquare(count).pvalue for count in counts) > 1e-3 / len(counts)
+    assert min(stats.chisquare(count).pvalue for count in counts) > 1e-3 / len(counts), np.array(counts)
 
 
 def test_intervals_cover_simulated_rows_with_unseen_ids():

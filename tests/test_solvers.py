@@ -172,12 +172,12 @@ def test_an_unseen_id_leans_towards_the_ids_with_more_rows(solver):
 
 
 def test_a_step_is_a_batchs_mean_when_a_long_row_enlarges_the_batches():
-    """One batch holds all the rows, so a first step from zero is the rate times a mean gradient."""
+    """The rows make two batches of about eight, and each step closes a tenth of the gap."""
     X, y = np.zeros((16, 3000)), np.tile([1.0, -1.0], 8)
     X[0], X[:, 0] = 1, y
     solver = SGD(optax.sgd(0.1), epochs=1, batch_size=1, l2=0)
     fitted = jaxfm.fit(X, y, model=jaxfm.FM(0), task=jaxfm.Regression(), solver=solver, **AS_IS)
-    assert fitted.params.linear[0, 0] == pytest.approx(0.1)
+    assert fitted.params.linear[0, 0] == pytest.approx(1 - 0.9**2, abs=0.002)
 
 
 @pytest.mark.parametrize("rows", [20, 100, 250])
