@@ -21,7 +21,7 @@ from jaxfm.tasks import Binary, Task
 
 class GibbsState(NamedTuple):
     z: dict[str, Array]  # the sites
-    sampler: gibbs.State
+    sampler: gibbs.State  # with None for its empty arrays, on which parallel chains crash jax 0.11's compiler
     loss: Float[Array, ""]
     rng_key: PRNGKeyArray
 
@@ -44,6 +44,7 @@ class GibbsKernel(MCMCKernel):
         self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task
         self._fields = checked_fields(n_features, fields)
         self._run: Run
+        self._first: gibbs.State
 
     @property
     def sample_field(self) -> str:
@@ -63,8 +64,10 @@ class GibbsKernel(MCMCKernel):
             raise ValueError("GibbsKernel makes its own start; to continue a run, set post_warmup_state.")
         with jax.ensure_compile_time_eval():  # parallel chains call this under a trace
             self._run = gibbs.Gibbs(thin=1).prepare(self._problem(*model_args, **model_kwargs))
-            first = self._run.init()
-        state = jax.jit(_for_each_chain(partial(self._state, first, jnp.zeros((), "f4")), rng_key))(rng_key)
+            self._first = self._run.init()
+        state = jax.jit(_for_each_chain(partial(self._state, self._first, jnp.zeros((), "f4")), rng_key))(
+            rng_key
+        )
         # The first sweeps are not exact, so a short warm-up must not let them through.
         for _ in range(num_warmup, gibbs.START_SWEEPS):
             state = self.sample(state, model_args, model_kwargs)
@@ -78,7 +81,10 @@ class GibbsKernel(MCMCKernel):
 
         def advance(state: GibbsState) -> GibbsState:
             key, next_key = jax.random.split(state.rng_key)
-            sampler, figures = self._run.step(key, state.sampler, data)
+            whole = jax.tree.map(
+                lambda first, part: part if first.size else first, self._first, state.sampler
+            )
+            sampler, figures = self._run.step(key, whole, data)
             return self._state(sampler, figures["loss"], next_key)
 
         return _for_each_chain(advance, state.rng_key)(state)
@@ -116,6 +122,7 @@ class GibbsKernel(MCMCKernel):
 
     def _state(self, sampler: gibbs.State, loss: Float[Array, ""], key: PRNGKeyArray) -> GibbsState:
         draw = without_padding(self._run.draw(sampler), len(self._fields))
+        sampler = jax.tree.map(lambda part: part if part.size else None, sampler)
         return GibbsState(all_sites(self._model, self._task, self._fields, draw), sampler, loss, key)
 
 
