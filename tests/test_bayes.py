@@ -161,4 +161,4 @@ def test_a_weight_of_zero_is_no_row_in_the_model(mcmc):
     sites, weights = {name: values[0] for name, values in mcmc.get_samples().items()}, np.arange(len(Y)) % 2
     weighted = infer.util.log_density(REGRESSION, (ROWS, Y), {"weights": weights}, sites)[0]
     odd = jax.tree.map(lambda part: part[1::2], (ROWS, Y))
-    assert weighted == pytest.approx(infer.util.log_density(REGRESSION, odd, {}, sites)[0], rel=1e-5)
+    np.testing.assert_allclose(weighted, infer.util.log_density(REGRESSION, odd, {}, sites)[0], rtol=1e-5)
