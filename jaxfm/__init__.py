@@ -22,6 +22,7 @@ _NAMES = {
     "workflow.interactions": ("interactions",),
     "workflow.predict": ("evaluate", "interval", "predict", "predict_draws", "probabilities"),
     "workflow.storage": ("load", "save"),
+    "workflow.update": ("update",),
 }
 _SUBMODULES = ("bayes", "io", "plot")
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from jaxfm.workflow.predict import probabilities as probabilities
     from jaxfm.workflow.storage import load as load
     from jaxfm.workflow.storage import save as save
+    from jaxfm.workflow.update import update as update
 else:
 
     def __getattr__(name: str) -> Any:

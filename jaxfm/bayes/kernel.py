@@ -12,9 +12,17 @@ from numpyro.infer.mcmc import MCMCKernel
 from scipy.sparse import csr_array
 
 from jaxfm.data.rows import Rows, to_csr
+from jaxfm.data.side import Side
 from jaxfm.models.fm import FM
 from jaxfm.solvers import gibbs
-from jaxfm.solvers.numpyro_model import Fields, all_sites, checked_fields, checked_target, noise_field_numbers
+from jaxfm.solvers.numpyro_model import (
+    Fields,
+    all_sites,
+    check_side,
+    checked_fields,
+    checked_target,
+    noise_field_numbers,
+)
 from jaxfm.solvers.problem import Problem, Run, without_padding
 from jaxfm.tasks import Binary, Task
 
@@ -38,11 +46,15 @@ class GibbsKernel(MCMCKernel):
         mcmc.run(jax.random.key(0), rows, y)
     """
 
-    def __init__(self, *, model: FM, task: Task, n_features: int, fields: Fields = None) -> None:
+    def __init__(
+        self, *, model: FM, task: Task, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()
+    ) -> None:
         if task == Binary("logit"):
             raise ValueError("GibbsKernel needs the probit link. For logit, run NUTS on jaxfm.bayes.model.")
         self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task
         self._fields = checked_fields(n_features, fields)
+        check_side(side, self._fields)
+        self._side = side
         self._run: Run
         self._first: gibbs.State
 
@@ -84,7 +96,7 @@ class GibbsKernel(MCMCKernel):
             whole = jax.tree.map(
                 lambda first, part: part if first.size else first, self._first, state.sampler
             )
-            sampler, figures = self._run.step(key, whole, data)
+            sampler, figures = gibbs.step(self._model, type(self._task), key, whole, data)
             return self._state(sampler, figures["loss"], next_key)
 
         return _for_each_chain(advance, state.rng_key)(state)
@@ -114,7 +126,15 @@ class GibbsKernel(MCMCKernel):
         names, noisy = tuple(map(str, range(fields.max() + 1))), noise_field_numbers(task, fields)
         counted = np.flatnonzero(weight)
         problem = Problem(
-            self._model, task, matrix[counted], target[counted], weight[counted], fields, names, noisy
+            self._model,
+            task,
+            matrix[counted],
+            target[counted],
+            weight[counted],
+            fields,
+            names,
+            noisy,
+            self._side,
         )
         if noisy:
             problem.check_noise_fields(problem.one_hot_fields())
@@ -123,7 +143,9 @@ class GibbsKernel(MCMCKernel):
     def _state(self, sampler: gibbs.State, loss: Float[Array, ""], key: PRNGKeyArray) -> GibbsState:
         draw = without_padding(self._run.draw(sampler), len(self._fields))
         sampler = jax.tree.map(lambda part: part if part.size else None, sampler)
-        return GibbsState(all_sites(self._model, self._task, self._fields, draw), sampler, loss, key)
+        return GibbsState(
+            all_sites(self._model, self._task, self._fields, draw, self._side), sampler, loss, key
+        )
 
 
 def _for_each_chain(function: Callable[[Any], GibbsState], key: PRNGKeyArray) -> Callable[[Any], GibbsState]:

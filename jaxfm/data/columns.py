@@ -1,14 +1,26 @@
 """The kinds of column."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Scale = bool | Literal["auto", "standard", "log"]
 
 
 @dataclass(frozen=True)
 class Id:
-    """A column of labels: one feature for each distinct value."""
+    """A column of labels: one feature for each distinct value.
+
+    Args:
+        side: a table of the ids' attributes, one row for each, joined on the column of the same name.
+        history: other columns. What an id shares a training row with there is an attribute of it.
+    """
+
+    side: Any = field(default=None, compare=False, repr=False)
+    history: Any = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "history", column_tuple(self.history))
 
 
 @dataclass(frozen=True)
@@ -46,3 +58,10 @@ class Tokens:
 
 
 Kind = Id | Number | Tokens
+
+
+def column_tuple(columns: Hashable | Iterable[Hashable] | None) -> tuple[Hashable, ...]:
+    """One column name or several, as a tuple without repeats."""
+    if isinstance(columns, Iterable) and not isinstance(columns, str):
+        return tuple(dict.fromkeys(columns))
+    return () if columns is None else (columns,)

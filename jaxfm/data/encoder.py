@@ -11,15 +11,18 @@ from jaxtyping import Bool, Int
 from scipy.sparse import csr_array, issparse
 
 from jaxfm.data.arrow import from_numpy
-from jaxfm.data.columns import Kind, Number
+from jaxfm.data.cells import decoded
+from jaxfm.data.columns import Id, Kind, Number, column_tuple
 from jaxfm.data.fields import field_labels, infer_fields, number_fields
-from jaxfm.data.kinds import named_ids
+from jaxfm.data.kinds import choose_kinds
 from jaxfm.data.matrix_code import MatrixCode, as_csr, fit_matrix, is_almost_empty, plain_code
 from jaxfm.data.rows import Rows, from_csr, to_csr
 from jaxfm.data.scaling import Weights
+from jaxfm.data.side import Side, SideCode, fit_side, read_side
 from jaxfm.data.state import Arrays, Code, pack, unpack
-from jaxfm.data.table import as_dense, column_names, is_table, listing, n_rows
-from jaxfm.data.table_code import ColumnCode, fit_table, table_design, table_fields
+from jaxfm.data.table import as_dense, column_names, is_table, listing, n_rows, read_columns
+from jaxfm.data.table_code import ColumnCode, LabelCode, fit_column, table_design, table_fields
+from jaxfm.data.vocabulary import distinct
 
 Columns = Kind | Mapping[Any, Kind] | None
 
@@ -32,12 +35,14 @@ class Encoder:
         fields: the field, and so the prior group, of each feature.
         field_names: a name for each field.
         seen: whether each feature had a non-zero value in training.
+        sides: the side tables and histories, for each column that has any.
     """
 
     code: Code
     fields: Int[np.ndarray, " features"]
     field_names: tuple[str, ...]
     seen: Bool[np.ndarray, " features"]
+    sides: tuple[SideCode, ...] = ()
 
     def __post_init__(self) -> None:
         self.fields.flags.writeable = self.seen.flags.writeable = False
@@ -66,13 +71,29 @@ class Encoder:
         """The kind of each column of a table; empty for a matrix."""
         return {} if isinstance(self.code, MatrixCode) else {column.name: column.kind for column in self.code}
 
+    @cached_property
+    def firsts(self) -> Int[np.ndarray, " columns"]:
+        """The first feature of each column of a table."""
+        sizes = [] if isinstance(self.code, MatrixCode) else [column.size for column in self.code]
+        return np.cumsum([0, *sizes])[:-1]
+
+    @property
+    def side(self) -> tuple[Side, ...]:
+        """The ids' attributes and histories, as `jaxfm.bayes.prior` takes them."""
+        return tuple(
+            Side(int(self.firsts[side.column]), side.components(), side.group_of) for side in self.sides
+        )
+
     def describe(self) -> list[str]:
         """A line for each column of a table, or two for a matrix."""
         if isinstance(self.code, MatrixCode):
             return [self.code.describe(), f"fields: {listing(self.field_names, most=6)}"]
-        return [
-            f"{column.name}: {column.describe()}{', with gaps' * column.has_gaps}" for column in self.code
+        lines = [
+            [f"{column.name}: {column.describe()}{', with gaps' * column.has_gaps}"] for column in self.code
         ]
+        for side in self.sides:
+            lines[side.column] += [f"  with {group.describe()}" for group in side.groups]
+        return [line for column in lines for line in column]
 
     def __repr__(self) -> str:
         return "\n  ".join(
@@ -101,7 +122,7 @@ def encoder(
     if (count := n_rows(X)) == 0:
         raise ValueError("X has no rows.")
     weights = _checked_weights(weights, count)
-    by_column = bool(named_ids(categorical)) or not isinstance(columns, Number | None)
+    by_column = bool(column_tuple(categorical)) or not isinstance(columns, Number | None)
     if isinstance(X, Rows):
         if by_column or columns not in (None, Number(scale=False)):
             raise ValueError("Rows are already encoded, so categorical and columns do not apply.")
@@ -114,10 +135,7 @@ def encoder(
         )
     if fields is not None:
         raise ValueError("fields is for a matrix of amounts; in a table each id column is a field already.")
-    codes = fit_table(X if is_table(X) else dict(enumerate(as_dense(X).T)), categorical, columns, weights)
-    numbers, field_names = table_fields(codes)
-    feature_fields = np.repeat(np.array(numbers, np.int32), [code.size for code in codes])
-    return Encoder(codes, feature_fields, field_names, np.concatenate([code.seen for code in codes]))
+    return _table_encoder(X if is_table(X) else dict(enumerate(as_dense(X).T)), categorical, columns, weights)
 
 
 def identity(n_features: int, fields: Any = None) -> Encoder:
@@ -161,12 +179,44 @@ def encode(encoder: Encoder, X: Any) -> Rows:
 
 def to_state(encoder: Encoder) -> tuple[dict[str, Any], Arrays]:
     """The encoder as JSON values and C-ordered numeric arrays."""
-    return pack(encoder.code, encoder.fields, encoder.field_names, encoder.seen)
+    return pack(encoder.code, encoder.fields, encoder.field_names, encoder.seen, encoder.sides)
 
 
 def from_state(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Encoder:
     """The inverse of `to_state`. Anything that it could not have written raises ValueError."""
     return Encoder(*unpack(meta, arrays))
+
+
+def as_given(encoder: Encoder, X: Any) -> Any:
+    """X as the encoder was built on it: a sparse matrix, or a table."""
+    code = encoder.code
+    return _matrix_for(code, X) if isinstance(code, MatrixCode) else _table_for(code, X)
+
+
+def _table_encoder(X: Any, categorical: Any, columns: Columns, weights: Weights) -> Encoder:
+    names = column_names(X)
+    table = dict(zip(names, read_columns(X, names), strict=True))
+    declared = {str(name): kind for name, kind in columns.items()} if isinstance(columns, Mapping) else {}
+    joined = {
+        name: read_side(kind.side, name)
+        for name in names
+        if isinstance(kind := declared.get(str(name), columns), Id) and kind.side is not None
+    }
+    attributes = [dict(list(side.items())[1:]) for side in joined.values()]
+    kinds, *side_kinds = choose_kinds(table, attributes, categorical, columns)
+    codes = [fit_column(name, kinds[name], decoded(cells), weights) for name, cells in table.items()]
+    for at, code in enumerate(codes):
+        if isinstance(code, LabelCode) and code.name in joined:
+            codes[at] = code.including(joined[code.name][code.name])[0]
+    attribute_kinds = dict(zip(joined, side_kinds, strict=True))
+    sides = tuple(
+        fit_side(codes, at, table, kind, joined.get(name, {}), attribute_kinds.get(name, {}), weights)
+        for at, (name, kind) in enumerate(kinds.items())
+        if isinstance(kind, Id) and (name in joined or kind.history)
+    )
+    numbers, field_names = table_fields(codes)
+    fields = np.repeat(np.array(numbers, np.int32), [code.size for code in codes])
+    return Encoder(tuple(codes), fields, field_names, np.concatenate([code.seen for code in codes]), sides)
 
 
 def _matrix_encoder(matrix: csr_array, kind: Number, fields: Any, weights: Weights) -> Encoder:
@@ -188,7 +238,7 @@ def _rows_encoder(rows: Rows, fields: Any, weights: Weights) -> Encoder:
     matrix = to_csr(rows, None if labels is None else len(labels))
     if (width := matrix.shape[1]) == 0:
         raise ValueError("Rows holds only padding; pass fields to say how many features there are.")
-    if labels is None and width > 2**26 and is_almost_empty(matrix):
+    if labels is None and width > 2**26 and is_almost_empty(width, len(distinct(matrix.indices))):
         raise ValueError(
             f"Rows.index reaches {width - 1:,}, which makes as many features, nearly all unused. "
             "Number them from 0, or pass a SciPy sparse matrix, whose unused columns are dropped."

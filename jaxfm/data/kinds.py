@@ -1,6 +1,6 @@
 """Which kind each column of a table is: as declared, or else as its cells show."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import pyarrow.compute as pc
 
 from jaxfm.data.arrow import TEXT
 from jaxfm.data.cells import read_amounts
-from jaxfm.data.columns import Id, Kind, Number, Tokens
+from jaxfm.data.columns import Id, Kind, Number, Tokens, column_tuple
 from jaxfm.data.table import listing, match_names
+
+Table = Mapping[Hashable, pa.Array]
 
 
 class AmbiguousColumns(ValueError):
@@ -19,46 +21,62 @@ class AmbiguousColumns(ValueError):
     names: Sequence[Hashable] = ()
 
 
-def named_ids(categorical: Any) -> list[Hashable]:
-    """The `categorical` argument as a list of names; one name may stand alone."""
-    if categorical is None:
-        return []
-    several = isinstance(categorical, Iterable) and not isinstance(categorical, str)
-    return list(categorical) if several else [categorical]
-
-
-def choose_kinds(table: Mapping[Hashable, pa.Array], categorical: Any, columns: Any) -> dict[Hashable, Kind]:
-    declared = _declared_kinds(list(table), categorical, columns)
-    kinds = {name: declared.get(name) or _infer(cells, name) for name, cells in table.items()}
-    if categorical is None:
-        guessed = [name for name, kind in kinds.items() if name not in declared and kind == Number()]
-        if ambiguous := [name for name in guessed if _could_be_ids(table[name], name)]:
-            error = AmbiguousColumns(
-                f"The whole numbers in {listing(ambiguous)} could be ids or amounts. Name the ids, as in "
-                f"categorical={ambiguous!r}, or pass categorical=[] if there are none."
+def choose_kinds(
+    table: Table, sides: Sequence[Table], categorical: Any, columns: Any
+) -> list[dict[Hashable, Kind]]:
+    """The kinds of the table's columns, and then those of each side table's attributes."""
+    names = list({str(name): name for each in (table, *sides) for name in each}.values())
+    declared = _declared_kinds(list(table), names, categorical, columns)
+    for name, kind in list(declared.items()):
+        if isinstance(kind, Id) and (kind.history or kind.side is not None) and name not in map(str, table):
+            raise ValueError(
+                f"{name!r} is in a side table, so it cannot have a side table or history itself."
             )
-            error.names = ambiguous
-            raise error
-    return kinds
+    met = {str(name) for kind in declared.values() for name in getattr(kind, "history", ())}
+    chosen, ambiguous = [], []
+    for each in (table, *sides):
+        kinds = {name: declared.get(str(name)) or _infer(cells, name) for name, cells in each.items()}
+        guessed = [name for name, kind in kinds.items() if str(name) not in declared and kind == Number()]
+        for name in guessed if categorical is None else ():
+            if not _could_be_ids(each[name], name):
+                continue
+            if each is table and str(name) in met:
+                kinds[name] = Id()
+            else:
+                ambiguous.append(name)
+        chosen.append(kinds)
+    if ambiguous := list(dict.fromkeys(ambiguous)):
+        error = AmbiguousColumns(
+            f"The whole numbers in {listing(ambiguous)} could be ids or amounts. Name the ids, as in "
+            f"categorical={ambiguous!r}, or pass categorical=[] if there are none."
+        )
+        error.names = ambiguous
+        raise error
+    return chosen
 
 
-def _declared_kinds(names: list[Hashable], categorical: Any, columns: Any) -> dict[Hashable, Kind]:
-    ids = dict.fromkeys(match_names(named_ids(categorical), names, "which categorical names"), Id())
+def _declared_kinds(
+    own: list[Hashable], names: list[Hashable], categorical: Any, columns: Any
+) -> dict[str, Kind]:
+    """By the text of each name. `names` includes the side tables' columns."""
+    ids = dict.fromkeys(
+        map(str, match_names(column_tuple(categorical), names, "which categorical names")), Id()
+    )
     if columns is None:
         return dict(ids)
     if isinstance(columns, Kind):
-        return dict.fromkeys(names, columns) | ids
+        return dict.fromkeys(map(str, own), columns) | ({} if isinstance(columns, Id) else ids)
     if not isinstance(columns, Mapping):
         raise TypeError(
             f"columns must be a kind such as Id(), or a dict from names to kinds, not {columns!r}."
         )
-    kinds = dict(zip(match_names(columns, names, "which columns names"), columns.values(), strict=True))
-    for name, kind in kinds.items():
+    match_names(columns, names, "which columns names")
+    for name, kind in columns.items():
         if not isinstance(kind, Kind):
             raise TypeError(f"columns[{name!r}] must be Id(), Number() or Tokens(), not {kind!r}.")
-        if name in ids and not isinstance(kind, Id):
+        if str(name) in ids and not isinstance(kind, Id):
             raise ValueError(f"Column {name!r} is in categorical, but columns makes it {kind}; drop one.")
-    return ids | kinds
+    return ids | {str(name): kind for name, kind in columns.items()}
 
 
 def _infer(cells: pa.Array, name: Hashable) -> Kind:

@@ -155,14 +155,14 @@ def plain_code(width: int) -> MatrixCode:
     return MatrixCode(Number(scale=False), width, None, none, none, np.zeros((0, len(Scaling._fields))))
 
 
-def is_almost_empty(matrix: csr_array) -> bool:
-    return matrix.shape[1] > _WIDE and len(distinct(matrix.indices)) < matrix.shape[1] * _USED_SHARE
+def is_almost_empty(width: int, used: int) -> bool:
+    return width > _WIDE and used < width * _USED_SHARE
 
 
 def fit_matrix(matrix: csr_array, kind: Number, weights: Weights) -> tuple[MatrixCode, csr_array]:
     """The code, and the matrix cut down to the columns that have a feature."""
     width, kept = matrix.shape[1], None
-    if is_almost_empty(matrix):
+    if width > _WIDE and is_almost_empty(width, len(distinct(matrix.indices))):
         kept = distinct(matrix.indices).astype(np.int64) if matrix.nnz else np.zeros(1, np.int64)
         positions = kept.searchsorted(matrix.indices)
         matrix = csr_array((matrix.data, positions, matrix.indptr), (matrix.shape[0], len(kept)))

@@ -3,6 +3,7 @@
 JSON holds `field_names` and either `matrix` or `columns`. The arrays are `fields`, `seen`, and
 for a matrix `with_gaps`, `scaled`, `scalings` and perhaps `kept`; for column i of a table,
 `i.scaling`, or `i.integers` with the UTF-8 bytes `i.words` and their `i.offsets`.
+docs/file-format.md lists those of `sides`.
 """
 
 from collections.abc import Mapping
@@ -12,19 +13,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import TEXT, to_numpy
+from jaxfm.data.basis import Basis
 from jaxfm.data.cells import MEASURES
 from jaxfm.data.columns import Id, Number, Tokens
 from jaxfm.data.matrix_code import MatrixCode
 from jaxfm.data.rows import row_starts
 from jaxfm.data.scaling import Scaling
+from jaxfm.data.side import Group, SideCode
 from jaxfm.data.table_code import ColumnCode, LabelCode, NumberCode
 from jaxfm.data.vocabulary import Vocabulary
 
 Arrays = dict[str, np.ndarray]
 Code = MatrixCode | tuple[ColumnCode, ...]
-Parts = tuple[Code, Int[np.ndarray, " features"], tuple[str, ...], Bool[np.ndarray, " features"]]
+Parts = tuple[
+    Code, Int[np.ndarray, " features"], tuple[str, ...], Bool[np.ndarray, " features"], tuple[SideCode, ...]
+]
 
 
 def pack(
@@ -32,6 +38,7 @@ def pack(
     fields: Int[np.ndarray, " features"],
     field_names: tuple[str, ...],
     seen: Bool[np.ndarray, " features"],
+    sides: tuple[SideCode, ...],
 ) -> tuple[dict[str, Any], Arrays]:
     meta: dict[str, Any] = {"field_names": list(field_names)}
     arrays = {"fields": fields, "seen": seen.astype(np.uint8)}
@@ -40,11 +47,8 @@ def pack(
         arrays |= {"with_gaps": code.with_gaps, "scaled": code.scaled, "scalings": code.scalings}
         arrays |= {} if code.kept is None else {"kept": code.kept}
     else:
-        meta["columns"] = []
-        for i, column in enumerate(code):
-            settings, own_arrays = _pack_column(column)
-            meta["columns"].append(settings)
-            arrays |= {f"{i}.{key}": array for key, array in own_arrays.items()}
+        meta["columns"] = [_pack_column(column, arrays, str(i)) for i, column in enumerate(code)]
+        meta["sides"] = [_pack_side(side, arrays, f"side{i}") for i, side in enumerate(sides)]
     return meta, {key: np.ascontiguousarray(array) for key, array in arrays.items()}
 
 
@@ -55,7 +59,7 @@ def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
             code = _unpack_matrix(meta["matrix"], arrays)
             size = code.n_columns + len(code.with_gaps)
         else:
-            code = tuple(_unpack_column(column, arrays, i) for i, column in enumerate(meta["columns"]))
+            code = tuple(_unpack_column(column, arrays, str(i)) for i, column in enumerate(meta["columns"]))
             _require(len({str(column.name) for column in code}) == len(code), "column names repeat")
             _require(all(column.size for column in code), "a column has no features")
             size = sum(column.size for column in code)
@@ -63,14 +67,70 @@ def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
         names = tuple(_typed(name, str) for name in _typed(meta["field_names"], list))
         _require(len(fields) == len(seen) == size > 0, "the number of features is inconsistent")
         _require(fields.min() >= 0 and fields.max() == len(names) - 1, "fields do not match their names")
-        return code, fields.copy(), names, seen.astype(bool)
+        sides = tuple(
+            _unpack_side(side, arrays, f"side{i}", code) for i, side in enumerate(meta.get("sides", []))
+        )
+        return code, fields.copy(), names, seen.astype(bool), sides
     except KeyError as error:
         raise ValueError(f"The saved encoder is damaged: it lacks {error}.") from error
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise ValueError(f"The saved encoder is damaged: {error}") from error
 
 
-def _pack_column(column: ColumnCode) -> tuple[dict[str, Any], Arrays]:
+def _pack_side(side: SideCode, arrays: Arrays, i: str) -> dict[str, Any]:
+    """Only what is known of ids without training rows is kept id by id."""
+    arrays |= {f"{i}.typical": side.typical, f"{i}.covariance": side.covariance}
+    arrays |= {f"{i}.{name}": getattr(side, name).astype(np.uint8) for name in ("is_late", "has_attributes")}
+    groups = []
+    for g, group in enumerate(side.groups):
+        late = group.late
+        own = {
+            "starts": late.indptr.astype(np.int64),
+            "features": late.indices.astype(np.int32),
+            "values": late.data,
+        }
+        arrays |= {f"{i}.{g}.{name}": array for name, array in (own | group.basis._asdict()).items()}
+        columns = [_pack_column(code, arrays, f"{i}.{g}.{c}") for c, code in enumerate(group.codes)]
+        groups.append({"is_history": group.is_history, "columns": columns})
+    return {"column": side.column, "sample_size": float(side.sample_size), "groups": groups}
+
+
+def _unpack_side(
+    settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str, code: Code
+) -> SideCode:
+    column, groups = _typed(settings["column"], int), []
+    _require(isinstance(code, tuple) and 0 <= column < len(code), f"{i} belongs to no column")
+    owner = _typed(_typed(code, tuple)[column], LabelCode)
+    for g, group in enumerate(settings["groups"]):
+        codes = tuple(_unpack_column(each, arrays, f"{i}.{g}.{c}") for c, each in enumerate(group["columns"]))
+        width = sum(each.size for each in codes)
+        parts = (("values", np.float32), ("features", np.int32), ("starts", np.int64))
+        late = csr_array(
+            tuple(_array(arrays, f"{i}.{g}.{name}", kind) for name, kind in parts), (owner.size, width)
+        )
+        late.check_format()
+        centre = _array(arrays, f"{i}.{g}.centre", np.float32)
+        projection = _array(arrays, f"{i}.{g}.projection", np.float32, ndim=2)
+        _require(projection.shape == (width, len(centre)), f"{i}.{g}.projection has the wrong shape")
+        groups.append(Group(codes, _typed(group["is_history"], bool), Basis(projection, centre), late))
+    typical, covariance = (
+        _array(arrays, f"{i}.typical", np.float32),
+        _array(arrays, f"{i}.covariance", np.float32, 2),
+    )
+    is_late, has_attributes = (
+        _array(arrays, f"{i}.{name}", np.uint8) > 0 for name in ("is_late", "has_attributes")
+    )
+    size = sum(len(group.basis.centre) for group in groups)
+    fits = (
+        typical.shape * 2 == covariance.shape == (size, size)
+        and len(is_late) == len(has_attributes) == owner.size
+    )
+    _require(fits and size, f"the arrays of {i} do not fit together")
+    sample_size = _typed(settings["sample_size"], float)
+    return SideCode(column, tuple(groups), typical, covariance, sample_size, is_late, has_attributes)
+
+
+def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
     # Names are matched as text, so one that JSON cannot hold loses nothing by becoming text.
     name = int(column.name) if isinstance(column.name, np.integer) else column.name
     settings: dict[str, Any] = {
@@ -80,20 +140,20 @@ def _pack_column(column: ColumnCode) -> tuple[dict[str, Any], Arrays]:
     if isinstance(column, NumberCode):
         settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
         settings["measure"] = column.measure
-        return settings, {"scaling": np.array(column.scaling, np.float64)}
+        arrays[f"{i}.scaling"] = np.array(column.scaling, np.float64)
+        return settings
     if isinstance(column.kind, Tokens):
         settings |= {"kind": "tokens", "separator": column.kind.separator}
     else:
         settings |= {"kind": "id", "all_distinct": column.all_distinct}
     words = column.labels.words
-    return settings, {
-        "integers": column.labels.integers,
-        "words": np.frombuffer("".join(words.to_pylist()).encode(), np.uint8),
-        "offsets": row_starts(to_numpy(pc.binary_length(words))).astype(np.int64),
-    }
+    arrays[f"{i}.integers"] = column.labels.integers
+    arrays[f"{i}.words"] = np.frombuffer("".join(words.to_pylist()).encode(), np.uint8)
+    arrays[f"{i}.offsets"] = row_starts(to_numpy(pc.binary_length(words))).astype(np.int64)
+    return settings
 
 
-def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: int) -> ColumnCode:
+def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str) -> ColumnCode:
     name, has_gaps = _typed(settings["name"], str | int), _typed(settings["has_gaps"], bool)
     if settings["kind"] == "number":
         scaling = Scaling(*_scalings(_array(arrays, f"{i}.scaling", np.float64)[None])[0].tolist())

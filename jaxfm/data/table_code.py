@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,9 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import gaps, to_numpy
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts, read_ids, read_tokens
 from jaxfm.data.columns import Id, Kind, Number, Tokens
-from jaxfm.data.kinds import choose_kinds
 from jaxfm.data.rows import MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling
-from jaxfm.data.table import column_names, read_columns
+from jaxfm.data.table import read_columns
 from jaxfm.data.vocabulary import UNSEEN, Vocabulary, vocabulary
 
 
@@ -56,6 +55,15 @@ class LabelCode:
             len(self.labels) != 1
         )
         return text + ", different in every row (nothing to learn from)" * self.all_distinct
+
+    def read(self, cells: pa.Array) -> pa.Array:
+        """The ids or tokens in some cells."""
+        return _labels(cells, self.kind, self.name)
+
+    def including(self, ids: pa.Array) -> tuple["LabelCode", Int[np.ndarray, " features"]]:
+        """The code with a feature for each of these ids too, and the new number of each present one."""
+        labels, positions = self.labels.including(ids)
+        return replace(self, labels=labels), np.append(positions, [len(labels)] * self.has_gaps).astype(int)
 
     def entries(self, cells: pa.Array) -> Entries:
         cells = decoded(cells)
@@ -127,13 +135,6 @@ class NumberCode:
 ColumnCode = LabelCode | NumberCode
 
 
-def fit_table(X: Any, categorical: Any, columns: Any, weights: Weights) -> tuple[ColumnCode, ...]:
-    names = column_names(X)
-    table = dict(zip(names, read_columns(X, names), strict=True))
-    kinds = choose_kinds(table, categorical, columns)
-    return tuple(_fit_column(name, kinds[name], decoded(cells), weights) for name, cells in table.items())
-
-
 def table_fields(codes: Sequence[ColumnCode]) -> tuple[list[int], tuple[str, ...]]:
     """The field of each column, and the name of each field."""
     keys = [None if isinstance(code, NumberCode) else str(code.name) for code in codes]
@@ -161,20 +162,33 @@ def table_design(
     return _side_by_side(parts, len(columns[0]), len(fields) + n_fields), mostly_unseen
 
 
-def _fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
+def plain_design(codes: Sequence[ColumnCode], X: Any) -> csr_array:
+    """The columns' features, without what is unseen."""
+    size = sum(code.size for code in codes)
+    return table_design(codes, X, np.broadcast_to(0, size), 1)[0][:, :size]
+
+
+def fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
     if isinstance(kind, Number):
         cells = parsed(cells, name)
         amounts = read_amounts(cells, name)
         scaling = fit_scaling(amounts, weights, kind.scale)
         has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
         return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros, measure(cells))
-    ids = read_ids(cells, name) if isinstance(kind, Id) else read_tokens(cells, kind.separator, name)[1]
-    labels = vocabulary(ids)
+    labels = vocabulary(_labels(cells, kind, name))
     if pa.types.is_floating(cells.type):
         _warn_if_rounded(to_numpy(cells), name)
     # A Tokens column without a token still needs a feature, or its field would be empty.
     has_gaps = cells.null_count > 0 or len(labels) == 0
-    return LabelCode(name, kind, has_gaps, labels, isinstance(kind, Id) and len(labels) == len(cells) > 1)
+    if isinstance(kind, Tokens):
+        return LabelCode(name, kind, has_gaps, labels, False)
+    return LabelCode(
+        name, replace(kind, side=None, history=()), has_gaps, labels, len(labels) == len(cells) > 1
+    )
+
+
+def _labels(cells: pa.Array, kind: Id | Tokens, name: Hashable) -> pa.Array:
+    return read_ids(cells, name) if isinstance(kind, Id) else read_tokens(cells, kind.separator, name)[1]
 
 
 def _warn_if_rounded(ids: Float[np.ndarray, " rows"], name: Hashable) -> None:

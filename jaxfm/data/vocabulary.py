@@ -1,5 +1,7 @@
 """The distinct ids of a column, and the position of each."""
 
+import re
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,8 +13,9 @@ from jaxtyping import Int
 from jaxfm.data.arrow import TEXT, from_numpy, gaps, to_numpy
 
 UNSEEN = -1
-# Hashing the vocabulary anew pays only for a batch that is long, both outright and beside it.
-_LONG_BATCH, _LONG_SHARE = 256, 1 / 8
+# Hashing the vocabulary anew pays only for a batch that is long beside it. A search costs more for text.
+_LONG_SHARE, _LONG_SHARE_OF_TEXT = 1 / 8, 1 / 256
+_INTEGER = r"^(0|-?[1-9][0-9]{0,18})$"
 _TRUTHS = ({"False", "false", "FALSE", "0"}, {"True", "true", "TRUE", "1"})
 
 
@@ -36,16 +39,43 @@ class Vocabulary:
             spellings = pa.array(list(self._truth_positions), TEXT)
             positions = np.array([*self._truth_positions.values(), UNSEEN], np.int32)
             return positions[to_numpy(pc.index_in(ids.cast(TEXT), spellings), UNSEEN)]
-        if len(ids) >= max(_LONG_BATCH, len(self) * _LONG_SHARE):
+        if len(ids) >= len(self) * (_LONG_SHARE_OF_TEXT if ids.type == TEXT else _LONG_SHARE):
             known = self.texts if ids.type == TEXT else from_numpy(self.integers)
             return to_numpy(pc.index_in(ids, known), UNSEEN)
         if ids.type == TEXT:
-            return np.array([self._positions.get(text, UNSEEN) for text in ids.to_pylist()], np.int32)
+            return np.array([self._search(text) for text in ids.to_pylist()], np.int32)
         return np.where(gaps(ids), UNSEEN, find_sorted(self.integers, to_numpy(ids)))
 
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return dict(zip(self.texts.to_pylist(), range(len(self)), strict=True))
+    def including(self, ids: pa.Array) -> tuple["Vocabulary", Int[np.ndarray, " present"]]:
+        """The vocabulary with these ids too, and the new position of each present one."""
+        new = vocabulary(ids.take(from_numpy(np.flatnonzero(self.find(ids) == UNSEEN))))
+        if not len(new):
+            return self, np.arange(len(self))
+        integers = np.insert(self.integers, self.integers.searchsorted(new.integers), new.integers)
+        words = pa.concat_arrays([self.words, new.words])
+        if len(new.words) >= len(self.words) * _LONG_SHARE_OF_TEXT:
+            order = pc.array_sort_indices(words)
+        else:
+            places = [self._place(word) for word in new.words.to_pylist()]
+            order = np.arange(len(words))
+            order = from_numpy(np.insert(order[: len(self.words)], places, order[len(self.words) :]))
+        merged = Vocabulary(integers, words.take(order))
+        old_words = len(integers) + np.flatnonzero(to_numpy(order) < len(self.words))
+        return merged, np.append(
+            np.delete(np.arange(len(integers)), integers.searchsorted(new.integers)), old_words
+        )
+
+    def _place(self, word: str) -> int:
+        return bisect_left(self.words, word, key=pa.LargeStringScalar.as_py)
+
+    def _search(self, text: str | None) -> int:
+        if text is None:
+            return UNSEEN
+        if re.fullmatch(_INTEGER, text) and -(2**63) <= int(text) < 2**63:
+            return find_sorted(self.integers, np.array([int(text)]))[0]
+        place = self._place(text)
+        is_found = place < len(self.words) and self.words[place].as_py() == text
+        return len(self.integers) + place if is_found else UNSEEN
 
     @cached_property
     def _truth_positions(self) -> dict[str, int]:
@@ -54,7 +84,7 @@ class Vocabulary:
             return {}
         found = {
             spelling: position
-            for text, position in self._positions.items()
+            for position, text in enumerate(self.texts.to_pylist())
             for spellings in _TRUTHS
             if text in spellings
             for spelling in spellings
@@ -67,7 +97,7 @@ def vocabulary(ids: pa.Array) -> Vocabulary:
     if ids.type != TEXT:
         return Vocabulary(distinct(to_numpy(ids.drop_null())), pa.nulls(0, TEXT))
     words = pc.unique(ids).drop_null()
-    is_integer = pc.match_substring_regex(words, r"^(0|-?[1-9][0-9]{0,18})$")
+    is_integer = pc.match_substring_regex(words, _INTEGER)
     digits, words = words.filter(is_integer), words.filter(pc.invert(is_integer))
     try:
         integers = digits.cast(pa.int64())

@@ -26,6 +26,7 @@ class Prior:
         factors: the scale of the half-normal prior on the same for factors, which is learned.
         degrees: how firmly a field's weights are held to be uncorrelated (ν).
         noise_shape, noise_rate: the Gamma prior of a regression's noise precision.
+        side: the standard deviation of the scales of each group of side information.
     """
 
     bias: float = 3.0
@@ -34,6 +35,7 @@ class Prior:
     degrees: float = 50.0
     noise_shape: float = 1.0
     noise_rate: float = 0.1
+    side: float = 0.25
 
     def __post_init__(self) -> None:
         check_positive(self, *vars(self))

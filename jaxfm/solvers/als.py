@@ -12,10 +12,10 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
-from jaxfm.solvers import penalty, sweep
+from jaxfm.solvers import penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import L2, Penalty, Usage
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run
 from jaxfm.solvers.sweep import Block, Cache, Training
 from jaxfm.tasks import Binary, Regression
 
@@ -50,22 +50,31 @@ class ALS:
         return f"ALS overflowed float32 by sweep {step}: raise l2 from {self.l2}, or scale the columns."
 
     def prepare(self, problem: Problem) -> Run:
-        state = State(problem.first_params(), penalty.first_penalty(problem, self.l2), filled((), dtype="i4"))
-        data = Data(sweep.lay_out(problem)[0], penalty.usage(problem))
+        model, params, usage = problem.model, problem.first_params(), penalty.usage(problem)
+        data = Data(sweep.lay_out(problem)[0], usage, side.lay_out(problem, len(params.linear)))
         task = problem.task if isinstance(problem.task, Binary) else Regression()
-        bound = partial(step, problem.model, task, self.l2 is None)
-        return Run(lambda: state, bound, data, lambda state: Draw(state.params, {}))
+        first = penalty.first_penalty(problem, task, usage, self.l2)
+        state = State(params, first, penalty.first_count(problem), side_penalty.init(data.side, model))
+        bound = partial(step, model, task, self.l2 is None)
+        return Run(
+            lambda: state,
+            bound,
+            data,
+            lambda state: Draw(state.params, side_penalty.hyper(model, state.side)),
+        )
 
 
 class Data(NamedTuple):
     training: Training
     usage: Usage
+    side: side.Layout | None
 
 
 class State(NamedTuple):
     params: FMParams
     penalty: Penalty
     sweeps: Int[Array, ""]
+    side: side_penalty.SideFit | None
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -73,22 +82,20 @@ def step(
     model: FM, task: Regression | Binary, learns_penalty: bool, key: PRNGKeyArray, state: State, data: Data
 ) -> tuple[State, Figures]:
     """One sweep. Its figures, each divided by the total weight, are those of the state that it was given."""
-    (packed, plan, y, weight), usage = data
+    (packed, plan, y, weight), usage, layout = data
     params = lax.cond(
         state.sweeps == 0, partial(penalty.scatter, key, state.penalty, usage), lambda p: p, state.params
     )
     score, cache = sweep.score_slots(params, packed, plan)
     deviance, slope, curvature = penalty.derivatives(task, params.bias, score, y)
     loss = (weight * deviance).sum() / usage.total_weight
-    prior = state.penalty
+    prior, centre = state.penalty, state.side and state.side.centre
+    mean_curvature = (weight * curvature).sum() / usage.total_weight
     if learns_penalty:
-        mean_curvature = (weight * curvature).sum() / usage.total_weight
-        learned = penalty.learn(
-            prior, params, usage, mean_curvature, loss if isinstance(task, Regression) else None
-        )
+        dispersion = loss if isinstance(task, Regression) else None
+        learned = penalty.learn(prior, params, centre, usage, mean_curvature, dispersion)
         prior = jax.tree.map(partial(jnp.where, state.sweeps < penalty.FIXED_STEPS), prior, learned)
-    theta = jnp.column_stack([params.linear, params.factors])
-    objective = loss + (prior.of(usage.fields, usage.mass) * theta**2).sum() / usage.total_weight
+    objective = loss + prior.size(params, usage.fields, usage.mass, centre).sum() / usage.total_weight
 
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope
@@ -99,7 +106,10 @@ def step(
         params, cache = carry
         theta = sweep.read(model, params, block)
         gram, moment = sweep.gather_evidence(model, plan, working, params, cache, block)
-        l2 = prior.of(usage.fields[block.features], usage.mass[block.features])[:, int(not model.linear) :]
+        fields, free = usage.fields[block.features], slice(int(not model.linear), None)
+        l2 = prior.of(fields, usage.mass[block.features])[:, free]
+        if centre is not None:
+            moment += (prior.flat[fields] * centre[block.features])[:, free]
         precision = gram + np.eye(theta.shape[1], dtype="f4") * (l2[:, None] + _DAMPING)
         solved = draw_gaussian(
             precision, moment + _DAMPING * theta, theta, jnp.zeros((2, 1), "f4"), 0.0, plan.rounding
@@ -111,7 +121,7 @@ def step(
         return params, sweep.refresh(plan, params, cache, stage)
 
     params, _ = lax.fori_loop(0, plan.n_stages, visit, (params, cache))
-    return State(params._replace(bias=params.bias + shift), prior, state.sweeps + 1), {
-        "loss": loss,
-        "objective": objective,
-    }
+    params, fit = params._replace(bias=params.bias + shift), state.side
+    if layout and fit:
+        fit, params = side_penalty.refit(layout, fit, params, prior, usage, mean_curvature)
+    return State(params, prior, state.sweeps + 1, fit), {"loss": loss, "objective": objective}

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
-from jaxfm.solvers import hierarchy, latents, noise, sweep, variates
+from jaxfm.solvers import hierarchy, latents, noise, side, side_prior, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.plan import padded_features
@@ -35,7 +35,7 @@ class Gibbs(Sampler):
     """Draws from the posterior of `jaxfm.bayes.model`, a set of features at a time.
 
     Attributes:
-        warmup: steps to discard, besides any of the first 5 sweeps, which start the chain and are not exact.
+        warmup: steps to discard, after the 5 sweeps that start a chain and are not exact.
         draws: steps to keep, in each chain.
         chains: independent chains, run one after another.
         max_bytes: the memory for kept draws. More than fit are thinned.
@@ -64,11 +64,7 @@ class Gibbs(Sampler):
             problem = _with_weights_as_copies(problem)
         data, model, task = make_data(problem), problem.model, type(problem.task)
         sweeps = self.thin or max(_free_sweeps(problem), RARE_SWEEPS * _has_rare_label(problem))
-        # Without thinning or a short warm-up, a step is one sweep.
-        skipped = max(START_SWEEPS - self.warmup * sweeps, 0)
-        advance = partial(step, model, task)
-        if sweeps > 1 or skipped:
-            advance = partial(_repeat, advance, sweeps, skipped)
+        advance = partial(_repeat, partial(step, model, task), sweeps)
         return Run(partial(init, problem, data), advance, data, partial(as_draw, task))
 
 
@@ -78,6 +74,7 @@ class Data(NamedTuple):
     noise_ids: Int[Array, "columns slots"]  # each row's feature in each `noise_by` column
     is_noise_id: Float[Array, "columns features"]
     overrelaxation: Float[Array, ""]
+    side: side.Layout | None
 
 
 class State(NamedTuple):
@@ -89,6 +86,7 @@ class State(NamedTuple):
     cutpoints: Float[Array, " cuts"]  # empty unless ordinal
     latent: Float[Array, " slots"]  # the probit's z; empty for a regression
     sweeps: Int[Array, ""]
+    side: side_prior.SidePrior | None
 
 
 def make_data(problem: Problem) -> Data:
@@ -102,11 +100,15 @@ def make_data(problem: Problem) -> Data:
         noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
     field_size = np.bincount(problem.fields, problem.counts > 0, problem.n_fields).astype(np.float32)
     overrelaxation = np.float32(RARE_OVERRELAXATION if _has_rare_label(problem) else OVERRELAXATION)
-    return Data(training, *jax.device_put((field_size, noise_ids, is_noise_id, overrelaxation)))
+    return Data(
+        training,
+        *jax.device_put((field_size, noise_ids, is_noise_id, overrelaxation)),
+        side.lay_out(problem, size),
+    )
 
 
 def init(problem: Problem, data: Data) -> State:
-    """The state before the first sweep, which scatters the factors with its own key."""
+    """The state before the first sweep, which scatters the factors unless there is a start."""
     model, params, factor_scale = problem.model, problem.first_params(), problem.first_factor_scale()
     scale = np.array([0.45] * model.linear + [factor_scale] * model.rank)
     shape, cutpoints = (problem.n_fields, len(scale)), filled(0)
@@ -121,7 +123,8 @@ def init(problem: Problem, data: Data) -> State:
         noise_shape=filled(len(problem.noise_fields), 20),
         cutpoints=cutpoints,
         latent=filled(0 if isinstance(problem.task, Regression) else len(data.training.y)),
-        sweeps=filled((), dtype="i4"),
+        sweeps=filled((), 0 if problem.start is None else FIXED_PRIOR_SWEEPS, "i4"),
+        side=data.side and side_prior.init(data.side, scale / 2),
     )
 
 
@@ -132,6 +135,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     shapes = [
         *hierarchy.gamma_shapes(model, data.field_size),
         model.prior.noise_shape + training.weight.sum() / 2,
+        *(side_prior.gamma_shapes(model, data.side) if data.side else ()),
     ]
     drawn = variates.normals(
         key,
@@ -146,8 +150,9 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
         latent=state.latent.shape,
         theta=(len(state.params.linear), 2, k),
+        **(side_prior.noise_shapes(state.side) if state.side else {}),
     )
-    *prior_gammas, noise_gamma = variates.gammas(shapes, drawn["gammas"])
+    gammas = variates.gammas(shapes, drawn["gammas"])
     is_first, is_fixed = state.sweeps == 0, state.sweeps < FIXED_PRIOR_SWEEPS
     scattered = 0.45 * state.hierarchy.factor_scale * drawn["theta"][:, 0, int(model.linear) :]
     state = state._replace(
@@ -158,7 +163,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     if task is Regression:
         target, squares = training.y, training.weight * (training.y - state.params.bias - score) ** 2
         precision = noise.draw_noise_precision(
-            model.prior, (squares * _id_weights(state, data)).sum(), noise_gamma
+            model.prior, (squares * _id_weights(state, data)).sum(), gammas[3]
         )
         state, deviance = state._replace(noise_precision=jnp.where(is_fixed, 1, precision)), squares.sum()
     else:
@@ -171,14 +176,21 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         bias = draw_bias(model, target - score, weight, drawn["bias"])
         state = state._replace(params=state.params._replace(bias=bias))
 
-    moments = hierarchy.field_moments(
-        model, training.plan, state.params, state.hierarchy.mean, data.field_size
-    )
-    learned = hierarchy.draw(model, state.hierarchy, moments, prior_gammas, drawn)
+    own, centre = state.params, None
+    if data.side and state.side:
+        theta = side.as_table(state.params)[:, int(not model.linear) :]
+        overrelaxation = jnp.where(state.sweeps < START_SWEEPS, 0, data.overrelaxation)
+        fitted = side_prior.draw(
+            model, data.side, state.side, state.hierarchy, theta, overrelaxation, gammas[4:], drawn
+        )
+        fitted = jax.tree.map(partial(jnp.where, is_fixed), state.side, fitted)
+        centre = side.explained(data.side.firsts, data.side.components, fitted.weights, len(theta))
+        state, own = state._replace(side=fitted), side.shifted(own, -centre)
+    moments = hierarchy.field_moments(model, training.plan, own, state.hierarchy.mean, data.field_size)
+    learned = hierarchy.draw(model, state.hierarchy, moments, gammas[:3], drawn)
     state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
-    state = _draw_features(
-        model, data, jnp.stack([target - state.params.bias, weight], axis=1), state, cache, drawn
-    )
+    working = jnp.stack([target - state.params.bias, weight], axis=1)
+    state = _draw_features(model, data, working, state, centre, cache, drawn)
     return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
 
 
@@ -199,15 +211,24 @@ def as_draw(task: type[Task], state: State) -> Draw:
         hyper[name] = getattr(state, name)
     if state.noise_shape.size:
         hyper |= {"noise_weights": state.noise_weights, "noise_shape": state.noise_shape}
+    if state.side:
+        hyper |= {f"side_{name}": part for name, part in state.side._asdict().items()}
     return Draw(state.params, hyper)
 
 
 def _draw_features(
-    model: FM, data: Data, working: Working, state: State, cache: Cache | None, drawn: dict[str, Array]
+    model: FM,
+    data: Data,
+    working: Working,
+    state: State,
+    centre: Float[Array, "features k"] | None,
+    cache: Cache | None,
+    drawn: dict[str, Array],
 ) -> State:
     """θ ~ N(A⁻¹ (Λ μ + Σ weight h rest), A⁻¹) with A = Λ + Σ weight h hᵀ, then each field's own move.
 
-    Features without rows come last and are drawn afresh, as the draws of the prior left them out.
+    With side information μ is μ + `centre`. Features without rows come last and are drawn afresh, as the
+    draws of the prior left them out.
     """
     is_fixed, k = state.sweeps < FIXED_PRIOR_SWEEPS, state.hierarchy.mean.shape[1]
     plan, outer = data.training.plan, hierarchy.outer_scales(model, state.hierarchy.factor_scale)
@@ -218,19 +239,25 @@ def _draw_features(
         mean, precision, scale = (sweep.pick(part, field) for part in prior[:3])
         overrelaxation = jnp.where(has_rows & ~is_fixed, data.overrelaxation, 0)
 
+        def mean_of(block: Block) -> Float[Array, "#block k"]:
+            return mean if centre is None else mean + sweep.take(centre, block.features)
+
         def draw_block(block: Block, carry: tuple[FMParams, Cache | None, Evidence]) -> tuple:
             params, cache, whole = carry
             old = sweep.read(model, params, block)
             evidence = sweep.gather_evidence(model, plan, working, params, cache, block)
             theta = draw_gaussian(
                 evidence.gram + precision,
-                evidence.moment + apply(precision, mean),
+                evidence.moment + apply(precision, mean_of(block)),
                 old,
                 jnp.where(state.sweeps == 0, 0, sweep.take(drawn["theta"], block.features)),
                 overrelaxation,
                 plan.rounding,
             )
-            whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean))
+            if centre is not None:  # which the field's move holds fixed
+                fixed = apply(evidence.gram, sweep.take(centre, block.features))
+                evidence = evidence._replace(moment=evidence.moment - fixed)
+            whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean_of(block)))
             return sweep.write(model, params, block, theta), sweep.remember(model, cache, block, old), whole
 
         nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
@@ -242,7 +269,7 @@ def _draw_features(
 
         def move_block(block: Block, params: FMParams) -> FMParams:
             theta = sweep.read(model, params, block)
-            return sweep.write(model, params, block, theta + shift + stretch * (theta - mean))
+            return sweep.write(model, params, block, theta + shift + stretch * (theta - mean_of(block)))
 
         params = sweep.over_blocks(plan, params, stage, move_block, params)
         return (
@@ -308,10 +335,10 @@ def _id_weights(state: State, data: Data) -> Float[Array, " #slots"]:
 
 
 def _repeat(
-    sweep_once: Callable, sweeps: int, skipped: int, key: PRNGKeyArray, state: State, data: Data
+    sweep_once: Callable, sweeps: int, key: PRNGKeyArray, state: State, data: Data
 ) -> tuple[State, Figures]:
-    """Several sweeps as one step. The chain's first step takes `skipped` more."""
-    for number in range(sweeps + (skipped if skipped and state.sweeps == 0 else 0)):
+    """One step. A chain's first step also takes the sweeps that start it."""
+    for number in range(sweeps + max(START_SWEEPS - int(state.sweeps), 0)):
         state, figures = sweep_once(derive_key(key, number), state, data)
     return state, figures
 

@@ -76,25 +76,23 @@ def draw(
     model: FM, old: Hierarchy, moments: Moments, gammas: list[Array], noise: dict[str, Array]
 ) -> Hierarchy:
     """Draw each part in turn, given the features."""
-    new = old._replace(precision=draw_precision(model, old, moments, gammas[0], noise["precision"]))
-    new = new._replace(
-        scale=draw_scale(model, new, gammas[1]), mean=draw_mean(model, new, moments, noise["mean"])
-    )
+    precision = draw_precision(model, old.scale, moments.second, gammas[0], noise["precision"])
+    scale = draw_scale(model, precision, outer_scales(model, old.factor_scale), gammas[1])
+    new = old._replace(precision=precision, scale=scale)
+    new = new._replace(mean=draw_mean(model, new, moments, noise["mean"]))
     return new._replace(factor_scale=draw_factor_scale(model, new, gammas[2], noise["factor_scale"]))
 
 
 def draw_precision(
     model: FM,
-    old: Hierarchy,
-    moments: Moments,
+    scale: Float[Array, "fields k"],
+    second_moments: Float[Array, "fields k k"],
     gammas: Float[Array, "fields k"],
     noise: Float[Array, "fields k k"],
 ) -> Float[Array, "fields k k"]:
     """Λ ~ Wishart(ν + k − 1 + n, (ν diag(s²) + Σ d dᵀ)⁻¹), by Bartlett's decomposition."""
     identity = np.eye(gammas.shape[-1], dtype=np.float32)
-    scatter = (
-        moments.second * (1 + 1e-6 * identity) + identity * model.prior.degrees * old.scale[..., None] ** 2
-    )
+    scatter = second_moments * (1 + 1e-6 * identity) + identity * model.prior.degrees * scale[..., None] ** 2
     bartlett = jnp.tril(noise, -1) + identity * jnp.sqrt(2 * gammas)[..., None]
     lower = lax.linalg.cholesky(scatter, symmetrize_input=False)
     # A column at a time: a whole matrix would wake OpenBLAS's threads, which then spin against XLA's.
@@ -103,12 +101,15 @@ def draw_precision(
     return matmul(root, root.mT)
 
 
-def draw_scale(model: FM, old: Hierarchy, gammas: Float[Array, "fields k"]) -> Float[Array, "fields k"]:
+def draw_scale(
+    model: FM,
+    precision: Float[Array, "fields k k"],
+    outer: Float[Array, " k"] | float,
+    gammas: Float[Array, "fields k"],
+) -> Float[Array, "fields k"]:
     """s_f² ~ Gamma((ν + k) / 2, (ν Λ_ff + 1 / τ_f²) / 2)."""
-    diagonal = (old.precision * np.eye(gammas.shape[-1], dtype=np.float32)).sum(-1)
-    return jnp.sqrt(
-        2 * gammas / (model.prior.degrees * diagonal + outer_scales(model, old.factor_scale) ** -2)
-    )
+    diagonal = (precision * np.eye(gammas.shape[-1], dtype=np.float32)).sum(-1)
+    return jnp.sqrt(2 * gammas / (model.prior.degrees * diagonal + outer**-2))
 
 
 def draw_mean(

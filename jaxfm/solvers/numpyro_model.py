@@ -9,18 +9,20 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
+from jaxfm.data.side import Side
 from jaxfm.models.fm import FM, FMParams, Pool, join, pool_rows, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.hierarchy import outer_scales
 from jaxfm.solvers.noise import LOG_SHAPE_RANGE
 from jaxfm.solvers.problem import Draw
+from jaxfm.solvers.side import as_table, explained, group_numbers
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal
 from jaxfm.tasks.ordinal import bounds
 
 Fields = Int[ArrayLike, " features"] | None
 
 
-def prior(model: FM, n_features: int, fields: Fields = None) -> FMParams:
+def prior(model: FM, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()) -> FMParams:
     """Sample an FM's parameters inside a NumPyro model. docs/bayes.md lists the sites.
 
     Each field's weights are θ ~ N(μ, Σ), with μ and Σ learned. The sampled sites are non-centred, and the
@@ -30,32 +32,75 @@ def prior(model: FM, n_features: int, fields: Fields = None) -> FMParams:
         model: an `FM`, whose `prior` suits a target of about unit scale.
         n_features: the number of features.
         fields: the field of each feature, numbered from 0; one field if None. It must not be traced.
+        side: `encoder.side`, which shifts the mean of each id by its attributes and history.
     """
     fields = checked_fields(n_features, fields)
+    check_side(side, fields)
     n_fields, k, settings = int(fields.max()) + 1, model.linear + model.rank, model.prior
     factor_scale = numpyro.sample("factor_scale", dist.HalfNormal(settings.factors))
     outer = outer_scales(model, factor_scale)
     mean = numpyro.deterministic("field_mean", outer * _standard("field_mean_raw", n_fields, k))
-    # The sign of a scale is immaterial, and leaving it free removes the funnel at zero.
-    scale = outer * _standard("field_scale_raw", n_fields, k)
-    numpyro.deterministic("field_scale", abs(scale))
-
-    # Bartlett's decomposition: root rootᵀ ~ Wishart(ν + k − 1, I / ν).
-    chi_squared = dist.Chi2(settings.degrees + k - 1 - jnp.arange(k)).expand((n_fields, k)).to_event(2)
-    root = jnp.eye(k) * jnp.sqrt(numpyro.sample("wishart_diagonal", chi_squared))[..., None]
-    if k > 1:
-        root = root.at[:, *np.tril_indices(k, -1)].set(_standard("wishart_lower", n_fields, k * (k - 1) // 2))
-    root = root / settings.degrees**0.5
-    numpyro.deterministic("field_precision", matmul(root, root.mT) / (scale[:, :, None] * scale[:, None]))
-    identity = jnp.broadcast_to(jnp.eye(k), root.shape)
-    inverse = jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
-    theta = mean[fields] + scale[fields] * _times_own(
-        _standard("weights_raw", n_features, k), inverse, fields
-    )
+    theta = mean[fields] + _deviations(model, "", "field_", outer, fields)
+    if side:
+        outer = jnp.full(k, settings.side)
+        weights = numpyro.deterministic(
+            "side_weights", _deviations(model, "side_", "side_", outer, group_numbers(side))
+        )
+        theta += _explained(side, weights, n_features)
 
     bias = numpyro.sample("bias", dist.Normal(0, settings.bias)) if model.bias else _zero_bias()
     linear = numpyro.deterministic("linear", theta[:, 0] if model.linear else jnp.zeros(n_features))
     return FMParams(bias, linear, numpyro.deterministic("factors", theta[:, int(model.linear) :]))
+
+
+def _deviations(
+    model: FM, prefix: str, summary: str, outer: Float[Array, " k"], groups: Int[np.ndarray, " members"]
+) -> Float[Array, "members k"]:
+    """Vectors from N(0, Σ), with a Σ for each group. The sites' names begin with `prefix` or `summary`."""
+    n_groups, k, degrees = int(groups.max()) + 1, len(outer), model.prior.degrees
+    # The sign of a scale is immaterial, and leaving it free removes the funnel at zero.
+    scale = outer * _standard(f"{summary}scale_raw", n_groups, k)
+    numpyro.deterministic(f"{summary}scale", abs(scale))
+
+    # Bartlett's decomposition: root rootᵀ ~ Wishart(ν + k − 1, I / ν).
+    chi_squared = dist.Chi2(degrees + k - 1 - jnp.arange(k)).expand((n_groups, k)).to_event(2)
+    root = jnp.eye(k) * jnp.sqrt(numpyro.sample(f"{prefix}wishart_diagonal", chi_squared))[..., None]
+    if k > 1:
+        lower = _standard(f"{prefix}wishart_lower", n_groups, k * (k - 1) // 2)
+        root = root.at[:, *np.tril_indices(k, -1)].set(lower)
+    root = root / degrees**0.5
+    numpyro.deterministic(f"{summary}precision", matmul(root, root.mT) / (scale[:, :, None] * scale[:, None]))
+    identity = jnp.broadcast_to(jnp.eye(k), root.shape)
+    inverse = jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    return scale[groups] * _times_own(_standard(f"{prefix}weights_raw", len(groups), k), inverse, groups)
+
+
+def _raw_sites(
+    model: FM,
+    prefix: str,
+    summary: str,
+    outer: Float[Array, " k"],
+    groups: Int[np.ndarray, " members"],
+    deviations: Float[Array, "members k"],
+    hyper: dict[str, Array],
+) -> dict[str, Array]:
+    """The inverse of `_deviations`."""
+    scale, degrees = hyper[f"{summary}scale"], model.prior.degrees
+    root = jnp.linalg.cholesky(hyper[f"{summary}precision"] * scale[:, :, None] * scale[:, None])
+    sites = {
+        f"{summary}scale_raw": scale / outer,
+        f"{prefix}weights_raw": _times_own(deviations / scale[groups], root, groups),
+        f"{prefix}wishart_diagonal": degrees * jnp.diagonal(root, axis1=1, axis2=2) ** 2,
+    }
+    if len(outer) > 1:
+        sites[f"{prefix}wishart_lower"] = degrees**0.5 * root[:, *jnp.tril_indices(len(outer), -1)]
+    return sites
+
+
+def _explained(
+    side: tuple[Side, ...], weights: Float[Array, "components k"], n_features: int
+) -> Float[Array, "features k"]:
+    return explained([each.first for each in side], [each.components for each in side], weights, n_features)
 
 
 def model(
@@ -66,6 +111,7 @@ def model(
     task: Task,
     n_features: int,
     fields: Fields = None,
+    side: tuple[Side, ...] = (),
     weights: Float[ArrayLike, " rows"] | None = None,
 ) -> None:
     """`prior` and the task's likelihood, observed at the site "y".
@@ -78,11 +124,12 @@ def model(
             names fields by number.
         n_features: the number of features.
         fields: the field of each feature.
+        side: `encoder.side`.
         weights: how many times each row counts.
     """
     # The cut points take the place of the bias.
     own = FM(model.rank, False, model.linear, model.prior) if isinstance(task, Ordinal) else model
-    params = prior(own, n_features, fields)
+    params = prior(own, n_features, fields, side)
     packed = _as_packed(rows, n_features)
     score = params.bias + total(_pool(params, packed))
     precision = jnp.ones_like(score)
@@ -111,17 +158,19 @@ def model(
         numpyro.sample("y", likelihood, obs=y)
 
 
-def all_sites(model: FM, task: Task, fields: Int[np.ndarray, " features"], draw: Draw) -> dict[str, Array]:
+def all_sites(
+    model: FM, task: Task, fields: Int[np.ndarray, " features"], draw: Draw, side: tuple[Side, ...] = ()
+) -> dict[str, Array]:
     """The value of every latent site of `model` at a Gibbs draw, which NumPyro's tools need."""
     params, hyper = draw
-    mean, scale, outer = hyper["field_mean"], hyper["field_scale"], outer_scales(model, hyper["factor_scale"])
-    root = jnp.linalg.cholesky(hyper["field_precision"] * scale[:, :, None] * scale[:, None])
-    theta = jnp.column_stack([params.linear, params.factors])[:, int(not model.linear) :]
-    sites = {**params._asdict(), **hyper, "field_mean_raw": mean / outer, "field_scale_raw": scale / outer}
-    sites["weights_raw"] = _times_own((theta - mean[fields]) / scale[fields], root, fields)
-    sites["wishart_diagonal"] = model.prior.degrees * jnp.diagonal(root, axis1=1, axis2=2) ** 2
-    if len(outer) > 1:
-        sites["wishart_lower"] = model.prior.degrees**0.5 * root[:, *jnp.tril_indices(len(outer), -1)]
+    mean, outer = hyper["field_mean"], outer_scales(model, hyper["factor_scale"])
+    own = as_table(params)[:, int(not model.linear) :] - mean[fields]
+    sites = {**params._asdict(), **hyper, "field_mean_raw": mean / outer}
+    if side:
+        weights, side_outer = hyper["side_weights"], jnp.full_like(outer, model.prior.side)
+        own -= _explained(side, weights, len(fields))
+        sites |= _raw_sites(model, "side_", "side_", side_outer, group_numbers(side), weights, hyper)
+    sites |= _raw_sites(model, "", "field_", outer, fields, own, hyper)
     if task.noise_by:
         (ids, column), shape = _noise_ids(task, fields), hyper["noise_shape"]
         sites["log_noise_shape"] = jnp.log(shape)
@@ -209,6 +258,16 @@ def checked_fields(n_features: int, fields: Fields) -> Int[np.ndarray, " feature
     if numbers.shape != (n_features,) or numbers.dtype.kind not in "iu" or numbers.min() < 0:
         raise ValueError(f"fields must hold a field number from 0 for each of the {n_features} features.")
     return numbers
+
+
+def check_side(side: tuple[Side, ...], fields: Int[np.ndarray, " features"]) -> None:
+    if not isinstance(side, tuple) or not all(isinstance(each, Side) for each in side):
+        raise TypeError("side must be the `side` of an encoder, which jaxfm.encoder makes from Id(side=).")
+    for first, components, _ in side:
+        if not (0 <= first <= len(fields) - len(components)) or np.ptp(
+            fields[first : first + len(components)]
+        ):
+            raise ValueError("side does not go with these fields: take both from one encoder.")
 
 
 def checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:

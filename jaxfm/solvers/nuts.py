@@ -50,7 +50,12 @@ class NUTS(Sampler):
         if not isinstance(task, Binary):
             task = replace(task, noise_by=problem.noise_fields)
         bound = partial(
-            model, model=problem.model, task=task, n_features=len(problem.fields), fields=problem.fields
+            model,
+            model=problem.model,
+            task=task,
+            n_features=len(problem.fields),
+            fields=problem.fields,
+            side=problem.side,
         )
         kernel = infer.NUTS(bound, target_accept_prob=self.target_accept, init_strategy=infer.init_to_median)
         mcmc = infer.MCMC(

@@ -9,6 +9,7 @@ where n_j = Σ weight · x². Both variances are estimated from the weights them
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxfm.data.packed import Packed, in_slots, pack
 from jaxfm.data.table import match_names
-from jaxfm.models.fm import FMParams
+from jaxfm.models.fm import FMParams, look_up, score_chunk
 from jaxfm.solvers.plan import padded_features
-from jaxfm.solvers.problem import Problem
+from jaxfm.solvers.problem import Problem, filled
+from jaxfm.solvers.side import as_table
 from jaxfm.tasks import Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
@@ -38,6 +41,20 @@ class Penalty(NamedTuple):
 
     def of(self, fields: Int[Array, " n"], mass: Float[Array, " n"]) -> Float[Array, "n k"]:
         return self.flat[fields] + mass[:, None] * self.per_row[fields]
+
+    def size(
+        self,
+        params: FMParams,
+        fields: Int[Array, " n"],
+        mass: Float[Array, " n"],
+        centre: Float[Array, "n k"] | None,
+    ) -> Float[Array, " n"]:
+        """Each feature's penalty. Its flat part pulls toward what side information suggests."""
+        l2 = self.of(fields, mass)
+        size = l2[:, 0] * params.linear**2 + (l2[:, 1:] * params.factors**2).sum(-1)
+        if centre is None:
+            return size
+        return size + (self.flat[fields] * centre * (centre - 2 * as_table(params))).sum(-1)
 
 
 class Usage(NamedTuple):
@@ -67,8 +84,11 @@ def usage(problem: Problem) -> Usage:
     return Usage(*jax.device_put((fields.astype(np.int32), *floats)))
 
 
-def first_penalty(problem: Problem, l2: L2, lenience: float = 1) -> Penalty:
-    """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back."""
+def first_penalty(problem: Problem, task: Task, usage: Usage, l2: L2, lenience: float = 1) -> Penalty:
+    """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back.
+
+    From a start it is learned first, on some of the rows, or the first steps would undo that start.
+    """
 
     def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
         return np.tile(np.array([linear] + [factor] * problem.model.rank, np.float32), (problem.n_fields, 1))
@@ -77,9 +97,27 @@ def first_penalty(problem: Problem, l2: L2, lenience: float = 1) -> Penalty:
     variance = by_weight(0.2, lenience * max(0.25 / problem.pairs, usual))
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
     flat = (
-        dispersion / variance if l2 is None else _by_field(l2, problem.field_names)[:, None] * by_weight(1, 1)
+        dispersion / variance if l2 is None else _read_l2(l2, problem.field_names)[:, None] * by_weight(1, 1)
     )
-    return Penalty(*jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion)))
+    first = Penalty(
+        *jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion))
+    )
+    if l2 is not None or problem.start is None:
+        return first
+    some = slice(None, None, len(problem.y) // 2**14 + 1)
+    packed, place = pack(problem.matrix[some], 2**15)
+    y, weight = (
+        in_slots(part[some], packed, place)[: packed.rows.index.shape[1]]
+        for part in (problem.y, problem.weight)
+    )
+    return _settle(
+        task, first, problem.first_params(), usage, jax.tree.map(lambda part: part[0], packed), y, weight
+    )
+
+
+def first_count(problem: Problem) -> Int[Array, ""]:
+    """The steps taken so far. A start needs no scattering, and no steps at a fixed penalty."""
+    return filled((), 0 if problem.start is None else FIXED_STEPS, "i4")
 
 
 def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
@@ -101,9 +139,19 @@ def derivatives(
     return deviance, slope / 2, jnp.clip(curvature / 2, 0, 1)
 
 
+def information(
+    old: Penalty, params: FMParams, usage: Usage, curvature: Float[Array, ""]
+) -> tuple[Float[Array, "features k"], Float[Array, "fields k"]]:
+    """How firmly the rows hold each weight, and the mean square of each field's partners."""
+    mass = usage.mass[:, None]
+    signal = _partners(usage, _by_fields(usage, mass * as_table(params) ** 2) / usage.total_weight, 1.0)
+    return mass * (curvature * signal + old.per_row)[usage.fields], signal
+
+
 def learn(
     old: Penalty,
     params: FMParams,
+    centre: Float[Array, "features k"] | None,
     usage: Usage,
     curvature: Float[Array, ""],
     deviance: Float[Array, ""] | None,
@@ -113,28 +161,19 @@ def learn(
     Args:
         old: the penalty under which `params` were found.
         params: the weights.
+        centre: what side information suggests for them.
         usage: how the rows use them.
         curvature: the mean second derivative of half the deviance in the score.
         deviance: the mean squared error of a regression; None where the dispersion is 1.
     """
-
-    def by_field(values: Float[Array, "features k"]) -> Float[Array, "fields k"]:
-        return jax.ops.segment_sum(values, usage.fields, len(old.flat))
-
-    def partners(per_row: Float[Array, "fields k"], linear: float) -> Float[Array, "fields k"]:
-        """From each field's share of a sum over a row, the share of all entries but one of that field."""
-        others = per_row.sum(0) - per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
-        return jnp.maximum(others, 0).at[:, 0].set(linear)
-
-    squares, mass = jnp.column_stack([params.linear, params.factors]) ** 2, usage.mass[:, None]
-    signal = partners(by_field(mass * squares) / usage.total_weight, 1.0)
-    information = mass * (curvature * signal + old.per_row)[usage.fields]
-    variance = old.dispersion / (old.flat[usage.fields] + information)
-    doubt = by_field(mass * variance) / usage.total_weight
-    partner_doubt = partners(doubt, 0.0)
+    known, signal = information(old, params, usage, curvature)
+    own = as_table(params) if centre is None else (as_table(params) - centre) * (usage.mass > 0)[:, None]
+    variance = old.dispersion / (old.flat[usage.fields] + known)
+    doubt = _by_fields(usage, usage.mass[:, None] * variance) / usage.total_weight
+    partner_doubt = _partners(usage, doubt, 0.0)
     # MacKay's (1992) rule: the squares are shared among the weights that the rows determine.
-    determined = by_field(variance * information / old.dispersion)
-    prior_variance = (by_field(squares) + 1e-6 * old.prior_variance) / (determined + 1e-6)
+    determined = _by_fields(usage, variance * known / old.dispersion)
+    prior_variance = (_by_fields(usage, own**2) + 1e-6 * old.prior_variance) / (determined + 1e-6)
     # Everything moves by limited steps, since the weights have yet to answer the change.
     prior_variance = jnp.clip(prior_variance, old.prior_variance / 2, old.prior_variance * 2)
     prior_variance = jnp.clip(prior_variance, old.least_variance, 10)
@@ -146,7 +185,29 @@ def learn(
     return Penalty(dispersion / prior_variance, per_row, prior_variance, old.least_variance, dispersion)
 
 
-def _by_field(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
+def _by_fields(usage: Usage, values: Float[Array, "features k"]) -> Float[Array, "fields k"]:
+    return jax.ops.segment_sum(values, usage.fields, len(usage.entries_per_row))
+
+
+def _partners(usage: Usage, per_row: Float[Array, "fields k"], linear: float) -> Float[Array, "fields k"]:
+    """From each field's share of a sum over a row, the share of all entries but one of that field."""
+    others = per_row.sum(0) - per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
+    return jnp.maximum(others, 0).at[:, 0].set(linear)
+
+
+@partial(jax.jit, static_argnums=0)
+def _settle(
+    task: Task, penalty: Penalty, params: FMParams, usage: Usage, rows: Packed, y: Array, weight: Array
+) -> Penalty:
+    score = score_chunk(partial(look_up, params), rows)
+    loss, _, curvature = (weight @ part / weight.sum() for part in derivatives(task, params.bias, score, y))
+    deviance = loss if isinstance(task, Regression) else None
+    return jax.lax.fori_loop(
+        0, 12, lambda _, old: learn(old, params, None, usage, curvature, deviance), penalty
+    )
+
+
+def _read_l2(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
     if isinstance(l2, Mapping):
         named = dict(zip(match_names(l2, names, "which l2 names"), l2.values(), strict=True))
         l2 = [named[name] for name in names if name in named]

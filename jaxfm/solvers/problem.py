@@ -1,8 +1,9 @@
 """What every solver is given, and what it hands to the loop that drives it."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
+from jaxfm.data.side import Side
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers.plan import padded_features
 from jaxfm.tasks import Task
@@ -18,12 +20,16 @@ Figures = dict[str, Float[Array, ""]]
 HYPER_SITES = (
     *("field_mean", "field_precision", "field_scale", "factor_scale"),
     *("noise_precision", "noise_weights", "noise_shape", "cutpoints"),
+    *("side_weights", "side_precision", "side_scale"),
 )
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Checked training rows, in standardised units. The task's link and labels are filled in."""
+    """Checked training rows, in standardised units. The task's link and labels are filled in.
+
+    `start` holds parameters to start from, with an intercept as `first_params` has it.
+    """
 
     model: FM
     task: Task
@@ -33,6 +39,8 @@ class Problem:
     fields: Int[np.ndarray, " features"]
     field_names: tuple[str, ...]
     noise_fields: tuple[int, ...] = ()
+    side: tuple[Side, ...] = ()
+    start: FMParams | None = None
 
     @property
     def n_fields(self) -> int:
@@ -51,8 +59,12 @@ class Problem:
             raise ValueError(f"noise_by takes id columns, which {wrong[0]!r} is not.")
 
     def first_params(self) -> FMParams:
-        """Zero weights, in the solvers' padded tables, and the intercept that fits the target alone."""
+        """In the solvers' padded tables: `start`, or else zeros and the intercept that fits the target."""
         size = padded_features(len(self.fields))
+        if self.start is not None:
+            bias, linear, factors = (np.asarray(part, "f4") for part in self.start)
+            spare = (0, size - len(linear))
+            return jax.device_put(FMParams(bias, np.pad(linear, spare), np.pad(factors, [spare, (0, 0)])))
         intercept = self.task.first_intercept(self.y, self.weight)
         bias = filled(intercept.shape, intercept if self.model.bias or intercept.ndim else 0)
         return FMParams(bias, filled(size), filled((size, self.model.rank)))
@@ -70,6 +82,11 @@ class Problem:
         """About how many pairs of unit entries a row holds."""
         squares = np.average(self.matrix.power(2).sum(1), weights=self.weight)
         return max(float(squares * (squares - 1) / 2), 1.0)
+
+    def fingerprint(self) -> int:
+        """A checksum of the rows."""
+        arrays = self.matrix.indptr, self.matrix.indices, self.matrix.data, self.y, self.weight, self.fields
+        return reduce(lambda total, array: zlib.crc32(np.ascontiguousarray(array).data, total), arrays, 0)
 
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxfm.data.packed import round_up
 from jaxfm.data.rows import Rows
 from jaxfm.models.fm import FMParams
+from jaxfm.solvers.penalty import Usage
 from jaxfm.solvers.sweep import take
 
 
@@ -42,6 +43,16 @@ def adagrad(learning_rate: float, initial_accumulator: float) -> optax.GradientT
         ), sums
 
     return optax.GradientTransformation(init, update)
+
+
+@jax.jit
+def as_if_run(sums: FMParams, usage: Usage, batch_size: int) -> FMParams:
+    """About the accumulators of some epochs. Fresh ones would take steps that wreck a good start."""
+    epochs = 5 / batch_size**2
+    mass = epochs * usage.mass
+    return FMParams(
+        sums.bias + epochs * usage.total_weight, sums.linear + mass, sums.factors + 0.05 * mass[:, None]
+    )
 
 
 def find_touched(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxfm.checks import check_whole
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.models.fm import FM, FMParams, look_up, score_chunk
-from jaxfm.solvers import penalty, rowwise
+from jaxfm.solvers import penalty, rowwise, side, side_penalty
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.solvers.rowwise import Touched
@@ -78,12 +78,16 @@ class SGD:
         rate = 0.4 if task == Binary("logit") else 0.2
         optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
-        first = penalty.first_penalty(problem, self.l2, lenience=1 if isinstance(task, Regression) else 4)
-        params = problem.first_params()
-        state = State(params, jax.jit(optimizer.init)(params), first, filled((), dtype="i4"))
-        return Run(
-            lambda: state, partial(step, problem.model, task, optimizer, self.l2 is None), data, _as_draw
+        first = penalty.first_penalty(
+            problem, task, data.usage, self.l2, lenience=1 if isinstance(task, Regression) else 4
         )
+        params = problem.first_params()
+        model, sums = problem.model, jax.jit(optimizer.init)(params)
+        if problem.start is not None and self.optimizer is None:
+            sums = rowwise.as_if_run(sums, data.usage, batch_size)
+        state = State(params, sums, first, penalty.first_count(problem), side_penalty.init(data.side, model))
+        bound = partial(step, model, task, optimizer, self.l2 is None)
+        return Run(lambda: state, bound, data, partial(_as_draw, model))
 
 
 class Batch(NamedTuple):
@@ -98,6 +102,7 @@ class Data(NamedTuple):
     n_batches: Int[Array, ""]  # the rest is padding
     batch_weight: Float[Array, ""]  # of a full batch, on average
     usage: Usage
+    side: side.Layout | None
 
 
 class State(NamedTuple):
@@ -105,6 +110,7 @@ class State(NamedTuple):
     optimizer_state: Any
     penalty: Penalty
     epochs: Int[Array, ""]
+    side: side_penalty.SideFit | None
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -129,30 +135,25 @@ def step(
     order = jnp.argsort(jnp.where(numbers < data.n_batches, jax.random.uniform(order_key, numbers.shape), 2))
     has_rows = rowwise.by_feature(optimizer, params)
     is_free = FMParams(model.bias or isinstance(task, Ordinal), model.linear, True)  # type: ignore[arg-type]
+    centre = state.side and state.side.centre
 
-    def objective(params: FMParams, batch: Batch, l2: Float[Array, "touched k"]) -> tuple[Array, Array]:
+    def objective(params: FMParams, batch: Batch) -> tuple[Array, Array]:
         params = jax.tree.map(lambda free, part: part if free else lax.stop_gradient(part), is_free, params)
         score = score_chunk(partial(look_up, params), batch.packed)
         deviance = batch.weight @ task.deviance(params.bias, score, batch.y)
         curvature = batch.weight @ penalty.derivatives(task, params.bias, score, batch.y)[2]
-        size = (l2[:, 0] * params.linear**2).sum() + (l2[:, 1:] * params.factors**2).sum()
+        features, share = batch.touched or (slice(None), 1 / data.n_batches)
+        own = jax.tree.map(lambda table: table[features], (usage.fields, usage.mass, centre))
+        size = (share * state.penalty.size(params, *own)).sum()
         return (deviance + size) / (2 * data.batch_weight), jnp.stack([deviance, curvature])
 
     def descend(number: Int[Array, ""], carry: tuple[tuple[FMParams, Any], Array]) -> tuple:
         whole, sums = carry
         batch = jax.tree.map(lambda part: part[order[number]], data.batches)
-        if batch.touched is None:
-            (params, optimizer_state), l2 = whole, state.penalty.of(usage.fields, usage.mass) / data.n_batches
-        else:
-            features, share = batch.touched
-            params, optimizer_state = rowwise.gather(has_rows, whole, features)
-            l2 = state.penalty.of(usage.fields[features], usage.mass[features]) * share[:, None]
-        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch, l2)
-        extras = {
-            "value": value,
-            "grad": gradient,
-            "value_fn": lambda params: objective(params, batch, l2)[0],
-        }
+        touched = batch.touched
+        params, optimizer_state = rowwise.gather(has_rows, whole, touched.features) if touched else whole
+        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch)
+        extras = {"value": value, "grad": gradient, "value_fn": lambda params: objective(params, batch)[0]}
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient, optimizer_state, params, **extras
         )
@@ -160,21 +161,22 @@ def step(
             lambda free, new, old: new if free else old, is_free, optax.apply_updates(params, updates), params
         )
         part = moved, optimizer_state
-        return part if batch.touched is None else rowwise.put_back(
-            has_rows, whole, features, part
-        ), sums + figures
+        return rowwise.put_back(has_rows, whole, touched.features, part) if touched else part, sums + figures
 
     start = (params, state.optimizer_state), jnp.zeros(2, "f4")
     (params, optimizer_state), sums = lax.fori_loop(0, data.n_batches, descend, start)
     (loss, curvature), prior = sums / usage.total_weight, state.penalty
     if learns_penalty:
         learned = penalty.learn(
-            prior, params, usage, curvature, loss if isinstance(task, Regression) else None
+            prior, params, centre, usage, curvature, loss if isinstance(task, Regression) else None
         )
         prior = jax.tree.map(partial(jnp.where, state.epochs < penalty.FIXED_STEPS), prior, learned)
+    fit = state.side
+    if data.side and fit:
+        fit, params = side_penalty.refit(data.side, fit, params, prior, usage, curvature)
     # The last step may have overflowed after its loss was taken.
     loss = jnp.where(jnp.isfinite(optax.tree.norm(params)), loss, jnp.nan)
-    return State(params, optimizer_state, prior, state.epochs + 1), {"loss": loss}
+    return State(params, optimizer_state, prior, state.epochs + 1, fit), {"loss": loss}
 
 
 def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Data, int]:
@@ -197,11 +199,15 @@ def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Dat
         packed = packed._replace(rows=rows)
     batches = Batch(*jax.device_put((packed, y, weight, touched)))
     batch_weight = filled((), batch_size * problem.weight.mean())
-    return Data(batches, filled((), n_batches, "i4"), batch_weight, usage), batch_size
+    return Data(
+        batches, filled((), n_batches, "i4"), batch_weight, usage, side.lay_out(problem, len(usage.mass))
+    ), batch_size
 
 
-def _as_draw(state: State) -> Draw:
-    params = state.params
+def _as_draw(model: FM, state: State) -> Draw:
+    params, hyper = state.params, side_penalty.hyper(model, state.side)
     if params.bias.ndim == 0:
-        return Draw(params, {})
-    return Draw(params._replace(bias=jnp.zeros((), "f4")), {"cutpoints": ordinal.cutpoints(params.bias)})
+        return Draw(params, hyper)
+    return Draw(
+        params._replace(bias=jnp.zeros((), "f4")), hyper | {"cutpoints": ordinal.cutpoints(params.bias)}
+    )

@@ -14,10 +14,11 @@ from jax import lax
 from jaxtyping import Array, Float
 from scipy.special import ndtri
 
+from jaxfm.data.columns import column_tuple
 from jaxfm.data.table import is_ordered, listing
 from jaxfm.tasks import normal
 from jaxfm.tasks.belief import Belief
-from jaxfm.tasks.target import Target, column_tuple, distinct, is_numeric, label_codes, refuse_one_label
+from jaxfm.tasks.target import Target, distinct, is_numeric, label_codes, refuse_one_label
 
 MOST_LABELS = 128
 _DOUBT_NODES = 16

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Array, Float
 
+from jaxfm.data.columns import column_tuple
 from jaxfm.tasks import normal
 from jaxfm.tasks.belief import Belief, mixture_quantiles
-from jaxfm.tasks.target import Target, column_tuple, numbers
+from jaxfm.tasks.target import Target, numbers
 
 _MOST_GRADES = 12
 

@@ -1,6 +1,5 @@
 """A target column, and how it maps to the standardised units that solvers work in."""
 
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,10 +98,3 @@ def refuse_one_label(labels: tuple[Any, ...], advice: str = "") -> None:
             f"The target has only one label, {labels[0]!r}, from row 0 on, so there is nothing to tell "
             f"apart. {advice}".strip()
         )
-
-
-def column_tuple(columns: Hashable | Iterable[Hashable] | None) -> tuple[Hashable, ...]:
-    """One column name or several, as a tuple without repeats."""
-    if isinstance(columns, Iterable) and not isinstance(columns, str):
-        return tuple(dict.fromkeys(columns))
-    return () if columns is None else (columns,)

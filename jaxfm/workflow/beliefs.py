@@ -14,13 +14,16 @@ from scipy.sparse import csr_array
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
 from jaxfm.data.rows import Rows
+from jaxfm.data.vocabulary import distinct
 from jaxfm.models.fm import FMParams, Pool, Weights, join, pool, score_chunk, total
 from jaxfm.solvers.gaussian import matmul
+from jaxfm.solvers.problem import Draw
 from jaxfm.solvers.sweep import take
-from jaxfm.tasks import Binary, Task
+from jaxfm.tasks import Task
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.fitted import Fitted
 from jaxfm.workflow.newcomer import Newcomer
+from jaxfm.workflow.overlay import tables
 
 # From the task, a chunk's belief, its encoded target and any settings, arrays whose last axis is the rows.
 Summary = Callable[[Any, Belief, Float[Array, " rows"], Any], Any]
@@ -35,6 +38,7 @@ class Batch(NamedTuple):
     place: Int[np.ndarray, " rows"]
     y: Float[np.ndarray, "chunks slots"]
     has_unseen: bool
+    tables: Draw | None  # of an updated model: those of these rows' features alone, which are renumbered
 
 
 def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | None = None) -> list[Batch]:
@@ -51,33 +55,44 @@ def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | N
     made = []
     for rows, has_unseen in groups:
         part = matrix if isinstance(rows, slice) else matrix[rows]
+        part, own = _renumbered(fitted, part) if fitted.overlay else (part, None)
         packed, place = pack(part, _chunk_rows(fitted, part), steps=1 if part.shape[0] < 1024 else 4)
         slots = in_slots(np.zeros(len(place)) if y is None else y[rows], packed, place)
-        made.append(Batch(rows, packed, place, slots.reshape(len(packed.rows.index), -1), has_unseen))
+        made.append(Batch(rows, packed, place, slots.reshape(len(packed.rows.index), -1), has_unseen, own))
     return made
 
 
 def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: Any = None) -> Any:
     """Apply `summary` to the belief about each chunk, and gather the results in the order of the rows."""
-    # Only the link sets the compiled code apart.
-    task = fitted.task if isinstance(fitted.task, Binary) else type(fitted.task)()
-    hyper = {name: part for name, part in fitted.hyper.items() if name.startswith(("noise", "cut"))}
-    given = fitted.params, hyper, fitted.units.standard_levels()
+    levels = fitted.units.standard_levels()
     n_rows, results = sum(len(batch.place) for batch in groups), None
     for batch in groups:
         newcomer, slots = fitted.newcomer if batch.has_unseen else None, batch.y.shape[1]
+        params, hyper = batch.tables or fitted.draws
+        hyper = {name: part for name, part in hyper.items() if name.startswith(("noise", "cut"))}
         rows = np.arange(n_rows)[batch.rows]
         ends = np.searchsorted(batch.place, slots * np.arange(len(batch.y) + 1))
         for number in range(batch.place.max(initial=0) // slots + 1):
             chunk, y = jax.tree.map(lambda part, at=number: part[at], (batch.packed, batch.y))
             parts, structure = jax.tree.flatten(
-                _summarise(summary, task, *given, newcomer, chunk, y, settings)
+                _summarise(summary, fitted.plain_task, params, hyper, levels, newcomer, chunk, y, settings)
             )
             results = results or [np.empty((*part.shape[:-1], n_rows), part.dtype) for part in parts]
             inside = slice(ends[number], ends[number + 1])
             for result, part in zip(results, parts, strict=True):
                 result[..., rows[inside]] = np.asarray(part)[..., batch.place[inside] - number * slots]
     return jax.tree.unflatten(structure, results or [])
+
+
+def _renumbered(fitted: Fitted, matrix: csr_array) -> tuple[csr_array, Draw]:
+    """The tables' size is rounded, so that the model can grow without recompiling."""
+    n_features, is_known = fitted.encoder.n_features, matrix.indices < fitted.encoder.n_features
+    used, size = distinct(matrix.indices[is_known]), round_up(min(matrix.nnz, n_features), least=32, steps=1)
+    indices = np.where(is_known, used.searchsorted(matrix.indices), matrix.indices - n_features + size)
+    renumbered = csr_array(
+        (matrix.data, indices, matrix.indptr), (matrix.shape[0], size + fitted.encoder.n_fields)
+    )
+    return renumbered, jax.device_put(tables(fitted.draws, fitted.overlay, used, size))
 
 
 def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:

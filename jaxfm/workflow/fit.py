@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -10,21 +9,21 @@ import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from scipy.sparse import csr_array
 
-from jaxfm.data.arrow import from_numpy
 from jaxfm.data.encoder import Columns, Encoder, design, encoder
-from jaxfm.data.table import split_target, take_rows
-from jaxfm.models.fm import FM
+from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
 from jaxfm.tasks.target import Target, distinct, refuse_one_label
 from jaxfm.workflow.fitted import Fitted, id_fields, noise_fields
-from jaxfm.workflow.inputs import encoded_rows, read_key, read_weights, separate
-from jaxfm.workflow.loop import Callback, Outcome, drive
+from jaxfm.workflow.inputs import counted_rows, encoded_rows, read_key
+from jaxfm.workflow.loop import Callback, Ending, Outcome, drive
+from jaxfm.workflow.newcomer import prior_draws
+from jaxfm.workflow.start import starting_from
 from jaxfm.workflow.validation import Judge
 
 PROBES = 256
@@ -43,6 +42,7 @@ def fit(
     weights: Any = None,
     validation: tuple[Any, Any] | None = None,
     key: PRNGKeyArray | int = 0,
+    start: Fitted | FMParams | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
 ) -> Fitted:
@@ -60,6 +60,7 @@ def fit(
         weights: how many times each row counts, or the name of that column.
         validation: `(X, y)`, whose loss goes in the trace. `SGD` stops early on it.
         key: a JAX key or a seed. On a CPU the same key gives the same bits.
+        start: an earlier fit to go on from, or weights to begin with.
         progress: whether to show a bar; by default, in a terminal or a notebook.
         callback: called with the figures of each sweep or epoch, as a dict.
 
@@ -71,7 +72,9 @@ def fit(
     model, solver = FM() if model is None else model, Gibbs() if solver is None else solver
     _check_values(model, task, solver)
     _check_watchers(solver, validation, callback)
-    X, target, name, weight = _counted_rows(X, y, weights)
+    X, target, name, weight = counted_rows(X, y, weights)
+    if not len(target):
+        raise ValueError("X has no rows." if weights is None else "X has no rows, or all weights are 0.")
     task = _settle_task(task, solver, target)
     units = task.learn_target(target, weight, centre=model.bias)
     if isinstance(task, Ordinal):
@@ -82,24 +85,36 @@ def fit(
     matrix = csr_array((marked.data, marked.indices, marked.indptr), (len(weight), coder.n_features))
     noisy = tuple(noise_fields(task, coder))
     problem = Problem(
-        model, task, matrix, task.encode(target, units), weight, coder.fields, coder.field_names, noisy
+        model,
+        task,
+        matrix,
+        task.encode(target, units),
+        weight,
+        coder.fields,
+        coder.field_names,
+        noisy,
+        coder.side,
     )
 
     one_hot = id_fields(coder) if coder.kinds else problem.one_hot_fields()
     problem.check_noise_fields(one_hot)
 
+    key = read_key(key)
+    problem, resumed = starting_from(start, problem, solver, coder, units, key)
+
     def as_fitted(draws: Draw) -> Fitted:
-        params, hyper = jax.device_put(draws)
         is_posterior = isinstance(solver, Sampler)
-        return Fitted(
-            model, task, coder, params, hyper, units, is_posterior, solver, name, len(weight), problem.counts
+        fitted = Fitted(
+            model, task, coder, draws, units, is_posterior, solver, name, len(weight), problem.counts
         )
+        fitted = replace(fitted, one_hot=one_hot)
+        return replace(fitted, draws=jax.device_put(_with_late_ids(fitted, key)))
 
     judge = None
     if validation is not None:
         judge = Judge(as_fitted, *encoded_rows(coder, task, units, name, *validation))
-    outcome = _solve(solver, problem, read_key(key), units, judge, progress, callback)
-    fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, one_hot=one_hot, state=outcome.state)
+    outcome = _solve(solver, problem, key, resumed, units, judge, progress, callback)
+    fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, ending=outcome.ending)
     return replace(fitted, probes=_some_rows(matrix)) if fitted.is_posterior else fitted
 
 
@@ -107,6 +122,7 @@ def _solve(
     solver: Solver,
     problem: Problem,
     key: PRNGKeyArray,
+    resumed: Ending | None,
     units: Target,
     judge: Judge | None,
     progress: bool | None,
@@ -123,12 +139,27 @@ def _solve(
         solver,
         problem,
         key,
+        resumed=resumed,
         thinning=thinning,
         loss_unit=unit,
         judge=judge,
         progress=progress,
         callback=callback,
     )
+
+
+def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
+    """Give the ids that only a side table has the weights that `update(side=)` would."""
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key))) if fitted.is_posterior else None
+    bias, linear, factors = fitted.params
+    for number, side in fitted.expectations.sides.items():
+        late, first = np.flatnonzero(side.is_late), fitted.encoder.firsts[side.column]
+        for ids in np.array_split(late, len(late) * fitted.n_draws // 2**19 + 1) if len(late) else ():
+            linear, factors = (np.require(table, requirements="W") for table in (linear, factors))
+            # A judge sees one draw at a time, in which a prior's noise would not cancel.
+            theta = prior_draws(fitted.expectations, number, side, ids, rng if fitted.n_draws > 1 else None)
+            linear[:, first + ids], factors[:, first + ids] = theta[..., 0], theta[..., 1:]
+    return Draw(FMParams(bias, linear, factors), dict(fitted.hyper))
 
 
 def _check_watchers(solver: Solver, validation: Any, callback: Any) -> None:
@@ -151,22 +182,6 @@ def _check_values(model: Any, task: Any, solver: Any) -> None:
         if not isinstance(value, kinds):
             choices = " or ".join(f"jaxfm.{kind.__name__}()" for kind in kinds)
             raise TypeError(f"{name} must be {choices}, not {value!r}.")
-
-
-def _counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable, Float[np.ndarray, " rows"]]:
-    """The rows, target, target's name and weights, without the rows of weight 0."""
-    if isinstance(weights, str):
-        X, weights = split_target(X, weights, "weights")
-    X, target, name = separate(X, y)
-    if not len(target):
-        raise ValueError("X has no rows.")
-    if weights is None:
-        return X, target, name, np.ones(len(target))
-    weight = read_weights(weights, len(target))
-    if not weight.all():
-        counted = np.flatnonzero(weight)
-        X, target, weight = take_rows(X, counted), target.take(from_numpy(counted)), weight[counted]
-    return X, target, name, weight
 
 
 def _settle_task(task: Task | None, solver: Solver, target: pa.Array) -> Task:
@@ -206,7 +221,9 @@ def _check_size(model: FM, coder: Encoder) -> None:
 
 def _draw_bytes(problem: Problem) -> int:
     k = problem.model.rank + 1
-    return 4 * (len(problem.fields) * (k + bool(problem.noise_fields)) + problem.n_fields * k * (k + 2))
+    vectors = len(problem.fields) + sum(len(side.groups) for side in problem.side)
+    groups = problem.n_fields + sum(side.groups[-1] + 1 for side in problem.side)
+    return 4 * int(vectors * (k + bool(problem.noise_fields)) + groups * k * (k + 2))
 
 
 def _some_rows(matrix: csr_array) -> csr_array:

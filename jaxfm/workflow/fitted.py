@@ -12,15 +12,17 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.sparse import csr_array
 
-from jaxfm.data.columns import Id
+from jaxfm.data.columns import Id, column_tuple
 from jaxfm.data.encoder import Encoder, identity
 from jaxfm.data.table import listing
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, draw_from_sites
 from jaxfm.tasks import Binary, Ordinal, Regression, Task
-from jaxfm.tasks.target import Target, column_tuple
-from jaxfm.workflow.newcomer import Newcomer, expect
+from jaxfm.tasks.target import Target
+from jaxfm.workflow.loop import Ending
+from jaxfm.workflow.newcomer import Expectations, Newcomer
+from jaxfm.workflow.overlay import Overlay, tables
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +30,7 @@ class Fitted:
     """A posterior, or a point estimate as a posterior with one draw. Print it for a summary.
 
     Attributes:
-        params: the draws, chain after chain, in standardised units.
-        hyper: each draw's hyperparameters, under the names of the NumPyro model's sites.
+        draws: the fit's parameters and hyperparameters, before any update. Read `params` and `hyper`.
         units: how standardised units map to the target's.
         solver: None if the parameters came from `from_params`.
         target: the name of the target column, if `y` was a name.
@@ -37,15 +38,16 @@ class Fitted:
         trace: an array for each figure, with an item for each sweep or epoch.
         one_hot: the fields that give a row at most one feature, of value 1.
         probes: some encoded training rows for `diagnose`; in a loaded model, only each draw's score on them.
-        state: the solver's last state. It is not saved.
+        ending: where the solver stopped. It is not saved.
         given_chains: the chains that `from_params` was given. Read `chains`.
+        overlay: what `update` has changed.
+        saved_newcomer: what the fit expected of unseen features, in a model that was saved after an update.
     """
 
     model: FM
     task: Task
     encoder: Encoder
-    params: FMParams
-    hyper: Mapping[str, Float[Array, "draws ..."]]
+    draws: Draw
     units: Target
     is_posterior: bool
     solver: Solver | None = None
@@ -55,8 +57,30 @@ class Fitted:
     trace: Mapping[str, np.ndarray] = field(default_factory=dict)
     one_hot: tuple[int, ...] = ()
     probes: csr_array | Float[np.ndarray, "draws probes"] | None = None
-    state: Any = None
+    ending: Ending | None = None
     given_chains: int = 1
+    overlay: Overlay | None = None
+    saved_newcomer: Newcomer | None = None
+
+    @property
+    def params(self) -> FMParams:
+        """The draws, chain after chain, in standardised units."""
+        return self._merged.params
+
+    @property
+    def hyper(self) -> Mapping[str, Float[Array, "draws ..."]]:
+        """Each draw's hyperparameters, under the names of the NumPyro model's sites."""
+        return (self._merged if "noise_weights" in self.draws.hyper else self.draws).hyper
+
+    @property
+    def state(self) -> Any:
+        """The solver's last state, if this is the result of `fit` itself."""
+        return self.ending and self.ending.states[-1]
+
+    @property
+    def plain_task(self) -> Task:
+        """The task without the settings that compiled code need not tell apart."""
+        return self.task if isinstance(self.task, Binary) else type(self.task)()
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
@@ -65,23 +89,37 @@ class Fitted:
 
     @property
     def n_draws(self) -> int:
-        return len(self.params.bias)
+        return len(self.draws.params.bias)
 
     @property
     def chains(self) -> int:
         return getattr(self.solver, "chains", self.given_chains)
 
-    @cached_property
+    @property
     def newcomer(self) -> Newcomer:
-        return expect(
-            self.params, self.hyper, self.encoder, self.counts, noise_fields(self.task, self.encoder)
+        return self.expectations.newcomer
+
+    @cached_property
+    def expectations(self) -> Expectations:
+        if self.overlay:
+            return self.overlay.expectations
+        noisy = noise_fields(self.task, self.encoder)
+        return Expectations(
+            self.draws, self.encoder, self.counts, self.model.linear, self.one_hot, noisy, self.saved_newcomer
         )
+
+    @cached_property
+    def _merged(self) -> Draw:
+        if self.overlay is None:
+            return self.draws
+        return jax.device_put(tables(self.draws, self.overlay, np.arange(self.encoder.n_features)))
 
     def __repr__(self) -> str:
         source = (
             "given parameters" if self.solver is None else f"{self.solver.describe()} on {self.n_rows:,} rows"
         )
         lines = [f"{type(self.task).__name__} FM of rank {self.model.rank}, from {source}"]
+        lines[0] += ", updates included" * bool(self.overlay or self.saved_newcomer)
         lines += [f"  {line}" for line in self.encoder.describe()]
         if isinstance(self.task, Binary) and self.labels:
             negative, positive = self.labels
@@ -142,7 +180,7 @@ def from_params(
     else:
         hyper = {name: part for name, part in hyper.items() if not name.startswith("field_")}
     model, units = FM(rank, linear=has_linear), task.fixed_target()
-    fitted = Fitted(model, task, encoder, draw.params, hyper, units, is_posterior, given_chains=chains)
+    fitted = Fitted(model, task, encoder, Draw(draw.params, hyper), units, is_posterior, given_chains=chains)
     return on_device(replace(fitted, one_hot=id_fields(encoder)))
 
 
@@ -183,8 +221,17 @@ def on_device(fitted: Fitted) -> Fitted:
         "noise_weights": (n,),
         "noise_shape": (len(column_tuple(fitted.task.noise_by)),),
         "cutpoints": (len(fitted.units.levels) - 1,),
+        "side_weights": (sum(len(side.typical) for side in fitted.encoder.sides), k),
+        "side_precision": (groups := sum(len(side.groups) for side in fitted.encoder.sides), k, k),
+        "side_scale": (groups, k),
+        "mean": (fields, fitted.model.rank + 1),
+        "covariance": (fields, fitted.model.rank + 1, fitted.model.rank + 1),
+        "noise_factor": (fields,),
     }
-    for name, array in {**fitted.params._asdict(), **fitted.hyper}.items():
+    newcomer = fitted.saved_newcomer._asdict() if fitted.saved_newcomer else {}
+    for name, array in {**fitted.params._asdict(), **fitted.hyper, **newcomer}.items():
+        if array is None:
+            continue
         if array.shape != (shape := (fitted.n_draws, *shapes.get(name, ()))):
             raise ValueError(f"{name} must have the shape {shape} here, not {array.shape}.")
         if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
@@ -197,8 +244,7 @@ def on_device(fitted: Fitted) -> Fitted:
         raise ValueError("cutpoints must rise.")
     if fitted.chains < 1 or fitted.n_draws % fitted.chains:
         raise ValueError(f"{fitted.n_draws:,} draws do not make {fitted.chains} chains.")
-    params, hyper = jax.device_put((fitted.params, dict(fitted.hyper)))
-    return replace(fitted, params=params, hyper=hyper)
+    return replace(fitted, draws=jax.device_put(fitted.draws))
 
 
 def id_fields(encoder: Encoder) -> tuple[int, ...]:

@@ -10,9 +10,9 @@ import pyarrow as pa
 from jaxtyping import Float, PRNGKeyArray
 from scipy.sparse import csr_array
 
-from jaxfm.data.arrow import to_numpy
+from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.encoder import Encoder, design
-from jaxfm.data.table import as_vector, is_table, n_rows, split_target
+from jaxfm.data.table import as_vector, is_table, n_rows, split_target, take_rows
 from jaxfm.io import Labelled
 from jaxfm.tasks import Task
 from jaxfm.tasks.target import Target, is_numeric, read_target
@@ -30,6 +30,20 @@ def separate(X: Any, y: Any) -> tuple[Any, pa.Array, Hashable | None]:
         name = y if isinstance(y, str) else int(y)
         X, y = split_target(X, name)
     return X, read_target(y, n_rows(X)), name
+
+
+def counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable, Float[np.ndarray, " rows"]]:
+    """The rows, target, target's name and weights, without the rows of weight 0."""
+    if isinstance(weights, str):
+        X, weights = split_target(X, weights, "weights")
+    X, target, name = separate(X, y)
+    if weights is None or not len(target):
+        return X, target, name, np.ones(len(target))
+    weight = read_weights(weights, len(target))
+    if not weight.all():
+        counted = np.flatnonzero(weight)
+        X, target, weight = take_rows(X, counted), target.take(from_numpy(counted)), weight[counted]
+    return X, target, name, weight
 
 
 def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
@@ -58,8 +72,6 @@ def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
         raise ValueError(
             f"weights must be 0 or from 1e-20 to 1e20, but row {wrong.argmax()} has {values[wrong][0]}."
         )
-    if not values.any():
-        raise ValueError("All weights are 0, so there is nothing to fit.")
     return values
 
 

@@ -6,19 +6,28 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
 from jaxfm.solvers import ALS, SGD, Gibbs
 from jaxfm.solvers.problem import Draw, Problem, derive_key, without_padding
+from jaxfm.workflow.overlay import aligned
 
 Callback = Callable[[dict[str, float]], Any]
+
+
+class Ending(NamedTuple):
+    """Where each chain stopped, for a later fit to go on from."""
+
+    states: tuple[Any, ...]
+    step: int
+    data: int  # the problem's fingerprint
 
 
 class Outcome(NamedTuple):
     draws: Draw
     trace: dict[str, np.ndarray]
-    state: Any = None
+    ending: Ending | None = None
 
 
 def drive(
@@ -26,6 +35,7 @@ def drive(
     problem: Problem,
     key: PRNGKeyArray,
     *,
+    resumed: Ending | None,
     thinning: int,
     loss_unit: float,
     judge: Callable[[Draw, bool], float] | None,
@@ -35,30 +45,35 @@ def drive(
     """Run every chain of `solver`.
 
     Args:
+        resumed: states to go on from, which are used if they have the solver's shapes.
         loss_unit: what the solver's deviance is multiplied by in the trace.
         judge: the validation loss, given a draw and whether it joins the posterior.
     """
-    chains, sampled = 1, range(0)
+    run, draws, states = solver.prepare(problem), None, []
+    if resumed and _shapes(resumed.states[0]) != _shapes(run.init()):
+        resumed = None
+    done = resumed.step if resumed else 0
+    chains, last, sampled = 1, done + solver.steps, range(0)
     if isinstance(solver, Gibbs):
-        chains, sampled = solver.chains, range(solver.steps, solver.warmup, -thinning)[::-1]
+        chains, sampled = solver.chains, range(last, done + solver.warmup, -thinning)[::-1]
     patience = solver.patience if isinstance(solver, SGD) and judge else None
-    run, draws = solver.prepare(problem), None
     records: list[dict[str, float]] = []
     with tqdm(total=solver.steps * chains, desc=type(solver).__name__, disable=not progress) as bar:
         for chain in range(chains):
-            state, best = run.init(), (math.inf, 0)
-            for step in range(1, solver.steps + 1):
+            state, best = resumed.states[chain] if resumed else run.init(), (math.inf, 0)
+            for step in range(done + 1, last + 1):
                 state, figures = run.step(derive_key(key, chain, step), state, run.data)
                 losses = {name: loss_unit * float(value) for name, value in jax.device_get(figures).items()}
                 if not all(map(math.isfinite, losses.values())):
                     raise FloatingPointError(solver.explain_divergence(step))
-                is_kept = step in sampled or step == solver.steps
+                is_kept = step in sampled or step == last
                 if judge or is_kept:
                     draw = without_padding(jax.device_get(run.draw(state)), len(problem.fields))
                 if judge:
                     losses["validation_loss"] = judge(draw, step in sampled)
                     best = min(best, (losses["validation_loss"], step))
                 if step == best[1] if patience else is_kept:
+                    kept = state, step
                     draws = draws or _reserve(draw, chains * len(sampled) or 1)
                     _put(draws, chain * len(sampled) + sampled.index(step) if sampled else 0, draw)
                 records.append({"chain": chain, "step": step, **losses})
@@ -72,14 +87,15 @@ def drive(
             at = (chain + 1) * len(sampled) - 1
             if draws is None or not all(np.isfinite(part[at]).all() for part in jax.tree.leaves(draws)):
                 raise FloatingPointError(solver.explain_divergence(step))
+            states.append(kept[0])
     assert draws is not None
     trace = {name: np.array([record[name] for record in records]) for name in records[0]}
-    return Outcome(draws, trace, state)
+    return Outcome(draws, trace, Ending(tuple(states), kept[1], problem.fingerprint()))
 
 
 def _reserve(draw: Draw, count: int) -> Draw:
     """Host memory for `count` draws like this one."""
-    return jax.tree.map(lambda part: _aligned((count, *part.shape)), draw)
+    return jax.tree.map(lambda part: aligned((count, *part.shape)), draw)
 
 
 def _put(draws: Draw, at: int, draw: Draw) -> None:
@@ -87,8 +103,6 @@ def _put(draws: Draw, at: int, draw: Draw) -> None:
         whole[at] = part
 
 
-def _aligned(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
-    """JAX takes over an array on a 64-byte boundary without copying it, which halves the peak memory."""
-    room = np.empty(math.prod(shape) + 16, np.float32)
-    first = -room.ctypes.data % 64 // 4
-    return room[first : first + math.prod(shape)].reshape(shape)
+def _shapes(state: Any) -> tuple:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, list(map(np.shape, leaves))

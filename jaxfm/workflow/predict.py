@@ -1,5 +1,6 @@
 """Predictions, intervals and figures of merit."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -121,7 +122,11 @@ def scores(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array,
 def probe_scores(fitted: Fitted) -> Float[np.ndarray, "draws probes"] | None:
     """Each draw's score on `fitted.probes`. It is put off until needed, since it takes a compilation."""
     probes = fitted.probes
-    return summarise(fitted, batches(fitted, probes), scores) if isinstance(probes, csr_array) else probes
+    if not isinstance(probes, csr_array):
+        return probes
+    if fitted.overlay:  # The probes are numbered as in the fit, whose chains are what they judge.
+        fitted = replace(fitted, encoder=fitted.expectations.encoder, overlay=None)
+    return summarise(fitted, batches(fitted, probes), scores)
 
 
 def fit_of_rows(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
@@ -147,7 +152,7 @@ def _restore(fitted: Fitted, standardised: Float[np.ndarray, "... rows"]) -> Flo
 
 
 def _knows_noise(fitted: Fitted) -> bool:
-    return "noise_precision" in fitted.hyper or not isinstance(fitted.task, Regression)
+    return "noise_precision" in fitted.draws.hyper or not isinstance(fitted.task, Regression)
 
 
 def _draws(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:

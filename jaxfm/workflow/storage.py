@@ -15,12 +15,14 @@ from jaxfm.data.arrow import cell_text
 from jaxfm.data.encoder import from_state, to_state
 from jaxfm.models.fm import FM, FMParams, Prior
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs
+from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Binary, Ordinal, Regression
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.fitted import Fitted, on_device
+from jaxfm.workflow.newcomer import Newcomer
 from jaxfm.workflow.predict import check_fitted, probe_scores
 
-FORMAT = 1
+FORMAT = 2
 _KINDS: dict[str, Any] = {
     kind.__name__: kind for kind in (Regression, Binary, Ordinal, Gibbs, NUTS, ALS, SGD)
 }
@@ -35,6 +37,10 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "probes": {} if fitted.probes is None else {"score": probe_scores(fitted)},
     }
     groups["features"] = {} if fitted.counts is None else {"counts": fitted.counts}
+    if fitted.overlay or fitted.saved_newcomer:
+        groups["newcomer"] = {
+            name: part for name, part in fitted.newcomer._asdict().items() if part is not None
+        }
     # safetensors scrambles arrays that are not C-ordered.
     arrays = {
         f"{group}/{name}": np.asarray(array, order="C")
@@ -126,8 +132,7 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         model=FM(**{**meta["model"], "prior": Prior(**meta["model"]["prior"])}),
         task=task,
         encoder=from_state(meta["encoder"], groups["encoder"]),
-        params=FMParams(**groups["params"]),
-        hyper=groups.get("hyper", {}),
+        draws=Draw(FMParams(**groups["params"]), groups.get("hyper", {})),
         units=Target(**units),
         is_posterior=meta["is_posterior"],
         solver=solver,
@@ -138,4 +143,7 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         one_hot=tuple(meta["one_hot"]),
         probes=groups.get("probes", {}).get("score"),
         given_chains=meta["chains"],
+        saved_newcomer=Newcomer(*map(groups["newcomer"].get, Newcomer._fields))
+        if "newcomer" in groups
+        else None,
     )

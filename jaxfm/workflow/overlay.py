@@ -1,0 +1,63 @@
+"""The features that updates have changed, laid over a fit's tables so that those are never copied."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfm.models.fm import FMParams
+from jaxfm.solvers.problem import Draw
+from jaxfm.workflow.newcomer import Expectations
+
+# A feature under each draw: its linear weight, its factors, and last its noise weight.
+Weights = Float[np.ndarray, "draws features 2+rank"]
+
+
+class Overlay(NamedTuple):
+    """New ids shift the features' numbers, so each has a key that lasts: for the fit's own, their row."""
+
+    keys: Int[np.ndarray, " features"]
+    changed: Mapping[int, Float[np.ndarray, "draws 2+rank"]]
+    expectations: Expectations
+
+
+def tables(
+    draws: Draw, overlay: Overlay | None, features: Int[np.ndarray, " features"], size: int = 0
+) -> Draw:
+    """The draws of some features alone, on the host, padded to `size`."""
+    keys = features if overlay is None else overlay.keys[features]
+    padded = np.pad(keys, (0, max(size - len(keys), 0)))
+
+    def rows_of(table: np.ndarray) -> np.ndarray:
+        # A feature beyond the tables is either changed or unseen, so the row that it borrows is never read.
+        return table.take(
+            padded, axis=1, mode="clip", out=aligned((len(table), len(padded), *table.shape[2:]))
+        )
+
+    linear, factors = (rows_of(np.asarray(table)) for table in draws.params[1:])
+    hyper = dict(draws.hyper)
+    if has_noise := "noise_weights" in hyper:
+        hyper["noise_weights"] = noise = rows_of(np.asarray(hyper["noise_weights"]))
+    changed = overlay.changed if overlay else {}
+    for place in (
+        np.flatnonzero(np.isin(keys, list(changed))) if len(keys) > len(changed) else range(len(keys))
+    ):
+        if (weights := changed.get(keys[place])) is not None:
+            linear[:, place], factors[:, place] = weights[:, 0], weights[:, 1:-1]
+            if has_noise:
+                noise[:, place] = weights[:, -1]
+    return Draw(FMParams(draws.params.bias, linear, factors), hyper)  # type: ignore[arg-type]
+
+
+def stacked(draws: Draw) -> Weights:
+    _, linear, factors = draws.params
+    return np.dstack([linear, factors, draws.hyper.get("noise_weights", np.ones_like(np.asarray(linear)))])
+
+
+def aligned(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+    """JAX takes over an array on a 64-byte boundary without copying it, which halves the peak memory."""
+    room = np.empty(math.prod(shape) + 16, np.float32)
+    first = -room.ctypes.data % 64 // 4
+    return room[first : first + math.prod(shape)].reshape(shape)

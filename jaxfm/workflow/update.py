@@ -1,0 +1,245 @@
+"""New rows, ids and attributes, taken in without the old data. docs/updating.md says how well."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int, PRNGKeyArray
+from scipy.sparse import csr_array
+
+from jaxfm.data.encoder import design
+from jaxfm.data.growth import Growth, grow
+from jaxfm.data.side import SideCode
+from jaxfm.data.table import is_table
+from jaxfm.data.vocabulary import distinct
+from jaxfm.tasks import Binary, Regression
+from jaxfm.workflow import absorb
+from jaxfm.workflow.fitted import Fitted, noise_fields
+from jaxfm.workflow.inputs import counted_rows, read_key
+from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
+from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
+from jaxfm.workflow.predict import check_fitted
+
+_CHUNK = 2**19  # cells of the design rows of the draws that are moved together
+Features = Int[np.ndarray, " features"]
+
+
+def update(
+    fitted: Fitted,
+    X: Any = None,
+    y: Any = None,
+    side: Any = None,
+    key: PRNGKeyArray | int = 0,
+    *,
+    weights: Any = None,
+) -> Fitted:
+    """A new `Fitted` that has also learned from these rows and attributes. It is approximate.
+
+    Under each draw, a new id gets its posterior given its rows, and a known id weighs its new rows against
+    its old ones. The bias and the hyperparameters stay as they are.
+
+    Args:
+        fitted: from `fit`, `load` or an earlier update. It is not changed.
+        X: new rows, which may hold new ids.
+        y: their target, or its column's name; by default the fit's.
+        side: attributes of ids that had no training rows: a table, or a dict from column names to tables.
+        key: a JAX key or a seed. Successive updates may share one.
+        weights: how many times each row counts, or the name of that column.
+
+    Example:
+        >>> fitted = jaxfm.fit({"user": ["ann", "bo"], "stars": [5.0, 3.5]}, "stars", task=jaxfm.Regression())
+        >>> update(fitted, {"user": ["cy"], "stars": [1.0]}).encoder.names
+        ('user=ann', 'user=bo', 'user=cy')
+    """
+    if check_fitted(fitted).counts is None:
+        raise ValueError("update needs to know how many rows each id had, which from_params is not told.")
+    if X is None and (side is None or y is not None or weights is not None):
+        raise ValueError("update needs new rows X, or side alone.")
+    seeds = np.asarray(jax.random.key_data(read_key(key))).tolist()
+    rng = (
+        np.random.default_rng([*seeds, fitted.n_rows or 0, fitted.encoder.n_features])
+        if fitted.is_posterior
+        else None
+    )
+    if X is not None:
+        X, target, _, weight = counted_rows(X, fitted.target if y is None and is_table(X) else y, weights)
+        X, encoded = X if len(weight) else None, fitted.task.encode(target, fitted.units)
+    growth = grow(fitted.encoder, X, side)
+    grown = _with_priors(_with_features(fitted, growth), fitted, growth, rng)
+    return grown if X is None else _with_rows(grown, design(growth.encoder, X), encoded, weight, rng)
+
+
+def _with_features(fitted: Fitted, growth: Growth) -> Fitted:
+    assert fitted.counts is not None
+    size, old = growth.encoder.n_features, fitted.encoder.n_features
+    keys, counts = np.full(size, -1), np.zeros(size, np.float32)
+    keys[growth.positions] = fitted.overlay.keys if fitted.overlay else np.arange(old)
+    keys[keys < 0], counts[growth.positions] = np.arange(old, size), fitted.counts
+    overlay = Overlay(keys, fitted.overlay.changed if fitted.overlay else {}, fitted.expectations)
+    return replace(fitted, encoder=growth.encoder, counts=counts, overlay=overlay, ending=None)
+
+
+def _with_priors(fitted: Fitted, before: Fitted, growth: Growth, rng: np.random.Generator | None) -> Fitted:
+    """Draw new features from their prior, and move the ids whose side information has changed."""
+    assert fitted.counts is not None
+    encoder, expectations = fitted.encoder, fitted.expectations
+    is_fresh = encoder.seen.copy()
+    is_fresh[growth.positions] &= ~before.encoder.seen
+    for side, (earlier, ids) in zip(encoder.sides, growth.news, strict=True):
+        features = encoder.firsts[side.column] + ids
+        has_rows = fitted.counts[features] > 0
+        is_fresh[features[~has_rows]] = True
+        if has_rows.any():
+            number, ids, features = int(encoder.fields[features[0]]), ids[has_rows], features[has_rows]
+            change = expectations.means(number, side, ids) - expectations.means(number, earlier, ids)
+            theta = stacked(tables(fitted.draws, fitted.overlay, features))
+            for members, axes in _classes(fitted, features):
+                loosened = _variance(fitted, features[members], theta[:, members], axes) * (
+                    change[:, members] @ axes.inverse.mT
+                )
+                theta[:, members, :-1] += loosened @ axes.root.mT
+            fitted = _with_weights(fitted, features, theta)
+    fresh, noisy = np.flatnonzero(is_fresh), noise_fields(fitted.task, encoder)
+    for number in distinct(encoder.fields[fresh]).tolist():
+        features = fresh[encoder.fields[fresh] == number]
+        theta = prior_draws(expectations, number, *_side_ids(fitted, number, features), rng)
+        noise = np.ones(theta.shape[:2], "f4")
+        if rng and number in noisy:
+            shape = np.asarray(fitted.draws.hyper["noise_shape"])[:, [noisy.index(number)]]
+            noise[:] = rng.gamma(shape, 1 / shape, noise.shape)
+        fitted = _with_weights(fitted, features, np.dstack([theta, noise]))
+    return fitted
+
+
+def _with_rows(
+    fitted: Fitted,
+    matrix: csr_array,
+    y: Float[np.ndarray, " rows"],
+    weight: Float[np.ndarray, " rows"],
+    rng: np.random.Generator | None,
+) -> Fitted:
+    assert fitted.counts is not None and fitted.n_rows is not None
+    counts, n_features, hyper = fitted.counts.copy(), fitted.encoder.n_features, fitted.draws.hyper
+    touched = distinct(matrix.indices)
+    known, unseen = touched[touched < n_features], touched[touched >= n_features]
+    if not len(known):
+        raise ValueError("The rows hold only gaps and zeros, so there is no weight for them to change.")
+    classes = _classes(fitted, known)
+    known = known[np.concatenate([members for members, _ in classes])]
+    order = np.append(known, unseen)
+    entries = absorb.entries_of(matrix, np.argsort(order)[touched.searchsorted(matrix.indices)], len(order))
+
+    # A gap that training never had stays at its field's average.
+    average = np.asarray(fitted.newcomer.mean)[:, unseen - n_features]
+    theta = np.hstack(
+        [
+            stacked(tables(fitted.draws, fitted.overlay, known)),
+            np.dstack([average, np.ones_like(average[..., 0])]),
+        ]
+    )
+    runs, scale = [], np.zeros((*theta.shape[:2], classes[0][1].gain.shape[-1]), "f4")
+    for end, (members, axes) in zip(
+        np.cumsum([len(members) for members, _ in classes]), classes, strict=True
+    ):
+        run = slice(end - len(members), end)
+        scale[:, run] = np.sqrt(_variance(fitted, known[run], theta[:, run], axes))
+        runs.append((run, axes.root))
+    runs.append((slice(len(known), len(order)), runs[0][1]))
+
+    precision = _precision(fitted) if isinstance(fitted.task, Regression) else np.ones(fitted.n_draws, "f4")
+    variance = np.exp(entries.to_rows @ -np.log(theta[:, entries.feature, -1].T)) / precision
+    noise = (paired_normals(rng, fitted.n_draws, len(y)) if rng else np.zeros((1, len(y)), "f4")).T
+    cutpoints = np.asarray(hyper.get("cutpoints", np.zeros((fitted.n_draws, 1), "f4")))
+    bias, squares = np.asarray(fitted.draws.params.bias), np.empty_like(variance)
+    step = max(_CHUNK // (matrix.nnz * theta.shape[-1]), 1)
+    for draws in (slice(first, first + step) for first in range(0, fitted.n_draws, step)):
+        likelihood = absorb.likelihood_of(
+            fitted.plain_task, y, weight, bias[draws], variance[:, draws], cutpoints[draws]
+        )
+        freedom = absorb.Freedom(
+            [(run, root[draws]) for run, root in runs], scale[draws].swapaxes(0, 1).copy()
+        )
+        moved, score = absorb.absorb(
+            entries, theta[draws, :, :-1].swapaxes(0, 1).copy(), freedom, likelihood, noise[:, draws]
+        )
+        theta[draws, :, :-1] = moved.swapaxes(0, 1)
+        if fitted.task.noise_by:
+            # The expected square of a row's standardised noise, which for a label is latent.
+            _, slope, curvature = (part / weight[:, None] for part in likelihood(score))
+            squares[:, draws] = weight[:, None] * (1 + variance[:, draws] * (slope**2 - curvature))
+    if not np.isfinite(theta).all():
+        raise FloatingPointError("The update overflowed float32: check the new rows' values and targets.")
+
+    added = (entries.to_features @ weight[entries.row])[: len(known)]
+    theta = theta[:, : len(known)]
+    if rng and fitted.task.noise_by:
+        _draw_noise_weights(fitted, known, theta, added, (entries.to_features @ squares[entries.row]).T, rng)
+    counts[known] += added
+    return replace(_with_weights(fitted, known, theta), counts=counts, n_rows=fitted.n_rows + len(y))
+
+
+def _draw_noise_weights(
+    fitted: Fitted,
+    features: Features,
+    theta: Weights,
+    added: np.ndarray,
+    squares: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    """In place. A weight is a Gamma variate over a rate, and new rows add to both."""
+    assert fitted.counts is not None
+    for column, number in enumerate(noise_fields(fitted.task, fitted.encoder)):
+        ids = np.flatnonzero(fitted.encoder.fields[features] == number)
+        shape = np.asarray(fitted.draws.hyper["noise_shape"])[:, [column]] + fitted.counts[features[ids]] / 2
+        theta[:, ids, -1] *= (shape + rng.gamma(added[ids] / 2, size=shape.shape)) / (
+            shape + squares[:, ids] / 2
+        )
+
+
+def _side_ids(fitted: Fitted, number: int, features: Features) -> tuple[SideCode | None, Features]:
+    """A field's side information, and the features' numbers within their column."""
+    encoder = fitted.encoder
+    for side in encoder.sides:
+        if encoder.fields[first := encoder.firsts[side.column]] == number:
+            return side, features - first
+    return None, features
+
+
+def _classes(fitted: Fitted, features: Features) -> list[tuple[Int[np.ndarray, " members"], Axes]]:
+    """The features, split into sets that share a prior covariance."""
+    fields, classes = fitted.encoder.fields[features], []
+    for number in distinct(fields).tolist():
+        own = np.flatnonzero(fields == number)
+        for known, members in patterns(*_side_ids(fitted, number, features[own])):
+            classes.append((own[members], fitted.expectations.axes(number, known)))
+    return classes
+
+
+def _variance(
+    fitted: Fitted, features: Features, theta: Weights, axes: Axes
+) -> Float[np.ndarray, "draws features k"]:
+    """Along each axis, given each feature's rows so far, as if those were average rows of its field."""
+    assert fitted.counts is not None
+    evidence = _precision(fitted)[:, None] * fitted.counts[features] * theta[..., -1]
+    return 1 / (1 + evidence[..., None] * axes.gain[:, None])
+
+
+def _precision(fitted: Fitted) -> Float[np.ndarray, " draws"]:
+    """The mean curvature of a row's loss in its score, from the noise or else from the training loss."""
+    if "noise_precision" in fitted.draws.hyper:
+        return np.asarray(fitted.draws.hyper["noise_precision"])
+    loss = fitted.trace["loss"][-1] if "loss" in fitted.trace else 0.6
+    if isinstance(fitted.task, Regression):
+        return np.array([1 / max(loss / fitted.units.scale**2, 1e-4)], "f4")
+    # A probit's Fisher information is close to its log loss at any rate, and a logit's to a third of it.
+    return np.full(fitted.n_draws, min(loss, 0.9) / (3 if fitted.task == Binary("logit") else 1), "f4")
+
+
+def _with_weights(fitted: Fitted, features: Features, theta: Weights) -> Fitted:
+    assert fitted.overlay is not None
+    # Copies, as a view would keep all of this update alive for the sake of one feature.
+    changed = zip(fitted.overlay.keys[features].tolist(), map(np.copy, theta.swapaxes(0, 1)), strict=True)
+    return replace(
+        fitted, overlay=fitted.overlay._replace(changed={**fitted.overlay.changed, **dict(changed)})
+    )
