@@ -12,20 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from scipy import sparse
+from scipy.linalg import block_diag
 
 import jaxfm
 from jaxfm.data.rows import from_csr
+from jaxfm.data.side import Side
 from jaxfm.solvers import gibbs
 from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.problem import Problem
+from jaxfm.solvers.side_prior import SidePrior
 
-TIGHT = jaxfm.Prior(bias=0.7, linear=0.5, factors=0.7, degrees=10, noise_shape=4, noise_rate=4)
+TIGHT = jaxfm.Prior(bias=0.7, linear=0.5, factors=0.7, degrees=10, noise_shape=4, noise_rate=4, side=0.6)
 MODEL = jaxfm.FM(rank=2, prior=TIGHT)
 CASES = {
     "regression": (MODEL, jaxfm.Regression(), False),
     "probit": (MODEL, jaxfm.Binary("probit"), True),
     "ordinal": (MODEL, jaxfm.Ordinal(labels=[0, 1, 2], noise_by=[1]), False),
     "noise_by": (MODEL, jaxfm.Regression(noise_by=[0, 1]), True),
+    "side": (MODEL, jaxfm.Regression(), False),
+    "side, probit": (MODEL, jaxfm.Binary("probit"), True),
     "bare": (jaxfm.FM(rank=2, bias=False, linear=False, prior=TIGHT), jaxfm.Regression(), False),
 }
 
@@ -38,6 +43,13 @@ def design(is_wide):
     amounts = rng.normal(size=(n, width)) * 0.6 * (rng.random((n, width)) < 0.7)
     amounts[0] = 0.5
     return np.hstack([users, items, amounts]).astype("f4"), np.repeat([0, 1, 2], [4, 2, width])
+
+
+def sides():
+    """Correlated components that are not centred, in two groups for the users and one for the items."""
+    rng = np.random.default_rng(1)
+    users = rng.normal(size=(4, 3)) + rng.normal(size=(4, 1))
+    return Side(0, users.astype("f4"), np.array([0, 0, 1])), Side(4, np.float32([[1], [-0.5]]), np.array([0]))
 
 
 def z_scores(case, chains, sweeps, step=gibbs.step):
@@ -71,12 +83,16 @@ def _set_up(case, chains):
     model, task, is_wide = CASES[case]
     X, fields = design(is_wide)
     n, n_features = X.shape
-    y = np.arange(n) % 2.0
-    problem = Problem(model, task, sparse.csr_array(X), y, np.ones(n), fields, tuple("abc"), task.noise_by)
+    y, side = np.arange(n) % 2.0, sides() if "side" in case else ()
+    problem = Problem(
+        model, task, sparse.csr_array(X), y, np.ones(n), fields, tuple("abc"), task.noise_by, side
+    )
     data = gibbs.make_data(problem)
     assert (data.training.plan.tiles.partners is None) == is_wide
     blank = gibbs.init(problem, data)._replace(sweeps=jnp.int32(gibbs.START_SWEEPS))
-    bound = partial(jaxfm.bayes.model, model=model, task=task, n_features=n_features, fields=fields)
+    bound = partial(
+        jaxfm.bayes.model, model=model, task=task, n_features=n_features, fields=fields, side=side
+    )
 
     def from_prior(key):
         sites = handlers.trace(handlers.seed(bound, key)).get_trace(from_csr(problem.matrix))
@@ -94,6 +110,8 @@ def _set_up(case, chains):
                 name: sites[name] for name in ("noise_precision", "noise_shape", "cutpoints") if name in sites
             },
         )
+        if side:
+            state = state._replace(side=SidePrior(*(sites[f"side_{name}"] for name in SidePrior._fields)))
         if task.noise_by:
             state = state._replace(
                 noise_weights=state.noise_weights.at[:n_features].set(sites["noise_weights"])
@@ -126,13 +144,27 @@ def _set_up(case, chains):
         params, prior, score = state.params, state.hierarchy, scores(state)
         theta = jnp.column_stack(params[1:])[:n_features, int(not model.linear) :]
         deviation = theta - prior.mean[fields]
+        of_side = {}
+        if side:
+            weights, precision, scale = state.side
+            explained = block_diag(*(each.components for each in side)) @ weights
+            deviation, groups = deviation.at[:6].add(-explained), np.array([0, 0, 1, 2])
+            of_side = {
+                "side_weights": jnp.tanh(weights**2).mean(1),
+                "side_fit": jnp.tanh(explained * deviation[:6]).mean(1),
+                "side_scale": jnp.log(scale).mean(1),
+                "side_precision": jnp.log(jnp.diagonal(precision, axis1=1, axis2=2) * scale**2).mean(1),
+                "side_mahalanobis": jnp.log(
+                    jnp.einsum("nk,nkl,nl->n", weights, precision[groups], weights, precision="highest")
+                ),
+            }
         target = state.latent if len(state.latent) else y
         noise = (target[:n] - score) / spread(state)
         root = jnp.sqrt(jnp.diagonal(prior.precision, axis1=1, axis2=2))
         mahalanobis = jnp.einsum(
             "nk,nkl,nl->n", deviation, prior.precision[fields], deviation, precision="highest"
         )
-        return {
+        return of_side | {
             "bias": jnp.stack([params.bias, params.bias**2]),
             "theta": jnp.tanh(theta**2).mean(0),
             "score": jnp.stack([jnp.tanh(score).mean(), jnp.tanh(score**2).mean()]),

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxfm.solvers import gibbs, hierarchy, latents, noise
+from jaxfm.solvers import gibbs, hierarchy, latents, noise, side_prior
 
-# A case has under 60 statistics, so a correct sampler passes 99.6% of the time.
+# A case has under 70 statistics, so a correct sampler passes 99.5% of the time.
 LIMIT = 4.0
 
 
-@pytest.mark.parametrize("case", ["regression", "probit", "ordinal", "noise_by"])
+@pytest.mark.parametrize("case", ["regression", "probit", "ordinal", "noise_by", "side"])
 def test_the_step_keeps_the_joint_distribution(case):
     assert geweke.worst(geweke.z_scores(case, chains=1500, sweeps=6))[0] < LIMIT
 
@@ -52,6 +52,10 @@ def undercount_rows(draw, shape, count, squares, normals):
     return draw(shape, count / 2, squares, normals)
 
 
+def stretch_without_prior(draw, own, squares, pull, precision, scale_ratio, normals):
+    return draw(own, squares, pull, precision, scale_ratio / 2, normals)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -65,6 +69,7 @@ def slow(*values):
         slow("ordinal", latents, "draw_cuts", accept_every_improvement),
         slow("probit", latents, "draw_latents", overrelax_latents_without_memory),
         slow("noise_by", noise, "draw_noise_shape", undercount_rows),
+        slow("side", side_prior, "draw_stretch", stretch_without_prior),
     ],
 )
 def test_a_sabotaged_step_is_rejected(monkeypatch, request, case, module, name, sabotage):

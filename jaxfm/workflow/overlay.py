@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxfm.models.fm import FMParams
 from jaxfm.solvers.problem import Draw
+from jaxfm.workflow.journal import Journal
 from jaxfm.workflow.newcomer import Expectations
 
 # A feature under each draw: its linear weight, its factors, and last its noise weight.
@@ -20,6 +21,7 @@ class Overlay(NamedTuple):
 
     keys: Int[np.ndarray, " features"]
     changed: Mapping[int, Float[np.ndarray, "draws 2+rank"]]
+    journal: Journal
     expectations: Expectations
 
 

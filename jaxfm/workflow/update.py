@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import design
@@ -17,12 +17,12 @@ from jaxfm.tasks import Binary, Regression
 from jaxfm.workflow import absorb
 from jaxfm.workflow.fitted import Fitted, noise_fields
 from jaxfm.workflow.inputs import counted_rows, read_key
+from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
 from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
 from jaxfm.workflow.predict import check_fitted
 
 _CHUNK = 2**19  # cells of the design rows of the draws that are moved together
-Features = Int[np.ndarray, " features"]
 
 
 def update(
@@ -66,50 +66,81 @@ def update(
         X, target, _, weight = counted_rows(X, fitted.target if y is None and is_table(X) else y, weights)
         X, encoded = X if len(weight) else None, fitted.task.encode(target, fitted.units)
     growth = grow(fitted.encoder, X, side)
-    grown = _with_priors(_with_features(fitted, growth), fitted, growth, rng)
-    return grown if X is None else _with_rows(grown, design(growth.encoder, X), encoded, weight, rng)
+    rows = NO_ROWS if X is None else Observed(design(growth.encoder, X), encoded, weight)
+    return _learned(_with_features(fitted, growth), growth, rows, fitted.encoder.seen, rng)
 
 
 def _with_features(fitted: Fitted, growth: Growth) -> Fitted:
     assert fitted.counts is not None
     size, old = growth.encoder.n_features, fitted.encoder.n_features
+    overlay = fitted.overlay or Overlay(np.arange(old), {}, Journal(), fitted.expectations)
     keys, counts = np.full(size, -1), np.zeros(size, np.float32)
-    keys[growth.positions] = fitted.overlay.keys if fitted.overlay else np.arange(old)
-    keys[keys < 0], counts[growth.positions] = np.arange(old, size), fitted.counts
-    overlay = Overlay(keys, fitted.overlay.changed if fitted.overlay else {}, fitted.expectations)
+    keys[growth.positions], counts[growth.positions] = overlay.keys, fitted.counts
+    keys[keys < 0] = np.arange(old, size)
+    journal = overlay.journal.renumbered(growth.positions, size, growth.encoder.n_fields)
+    overlay = overlay._replace(keys=keys, journal=journal)
     return replace(fitted, encoder=growth.encoder, counts=counts, overlay=overlay, ending=None)
 
 
-def _with_priors(fitted: Fitted, before: Fitted, growth: Growth, rng: np.random.Generator | None) -> Fitted:
-    """Draw new features from their prior, and move the ids whose side information has changed."""
-    assert fitted.counts is not None
-    encoder, expectations = fitted.encoder, fitted.expectations
-    is_fresh = encoder.seen.copy()
-    is_fresh[growth.positions] &= ~before.encoder.seen
+def _learned(
+    fitted: Fitted,
+    growth: Growth,
+    rows: Observed,
+    was_seen: Bool[np.ndarray, " old"],
+    rng: np.random.Generator | None,
+) -> Fitted:
+    """Features whose rows are all at hand begin again from their prior; the others move."""
+    assert fitted.counts is not None and fitted.overlay is not None and fitted.n_rows is not None
+    encoder, journal, n_rows = fitted.encoder, fitted.overlay.journal, fitted.n_rows + len(rows.y)
+    is_young, is_fresh = journal.holds_all_rows(fitted.counts), encoder.seen.copy()
+    is_fresh[growth.positions] &= ~was_seen
+    is_fresh[rows.matrix.indices[rows.matrix.indices < encoder.n_features]] = True
     for side, (earlier, ids) in zip(encoder.sides, growth.news, strict=True):
         features = encoder.firsts[side.column] + ids
-        has_rows = fitted.counts[features] > 0
-        is_fresh[features[~has_rows]] = True
-        if has_rows.any():
-            number, ids, features = int(encoder.fields[features[0]]), ids[has_rows], features[has_rows]
-            change = expectations.means(number, side, ids) - expectations.means(number, earlier, ids)
-            theta = stacked(tables(fitted.draws, fitted.overlay, features))
-            for members, axes in _classes(fitted, features):
-                loosened = _variance(fitted, features[members], theta[:, members], axes) * (
-                    change[:, members] @ axes.inverse.mT
-                )
-                theta[:, members, :-1] += loosened @ axes.root.mT
-            fitted = _with_weights(fitted, features, theta)
-    fresh, noisy = np.flatnonzero(is_fresh), noise_fields(fitted.task, encoder)
-    for number in distinct(encoder.fields[fresh]).tolist():
-        features = fresh[encoder.fields[fresh] == number]
-        theta = prior_draws(expectations, number, *_side_ids(fitted, number, features), rng)
+        is_fresh[features] = True
+        if len(older := features[~is_young[features]]):
+            fitted = _with_moved_prior(fitted, older, earlier)
+    is_fresh &= is_young
+    fitted = _from_prior(fitted, np.flatnonzero(is_fresh), rng)
+    every = rows.then(journal.replay(is_fresh, encoder.n_features + encoder.n_fields))
+    if len(every.y):
+        fitted = _with_rows(fitted, *every, rng)
+    assert fitted.overlay is not None
+    journal = journal.extended(
+        rows, np.pad(is_young & np.isin(encoder.fields, fitted.one_hot), (0, encoder.n_fields))
+    )
+    return replace(fitted, overlay=fitted.overlay._replace(journal=journal), n_rows=n_rows)
+
+
+def _with_moved_prior(fitted: Fitted, features: Features, earlier: SideCode) -> Fitted:
+    """Ids follow a change in their side information as far as their rows leave them free."""
+    number, means = int(fitted.encoder.fields[features[0]]), fitted.expectations.means
+    side, ids = _side_ids(fitted, number, features)
+    change = means(number, side, ids) - means(number, earlier, ids)
+    theta = stacked(tables(fitted.draws, fitted.overlay, features))
+    for members, axes in _classes(fitted, features):
+        freedom = _variance(fitted, features[members], theta[:, members], axes)
+        theta[:, members, :-1] += (freedom * (change[:, members] @ axes.inverse.mT)) @ axes.root.mT
+    return _with_weights(fitted, features, theta)
+
+
+def _from_prior(fitted: Fitted, fresh: Features, rng: np.random.Generator | None) -> Fitted:
+    assert fitted.counts is not None
+    fields, noisy, counts = (
+        fitted.encoder.fields[fresh],
+        noise_fields(fitted.task, fitted.encoder),
+        fitted.counts.copy(),
+    )
+    for number in distinct(fields).tolist():
+        features = fresh[fields == number]
+        theta = prior_draws(fitted.expectations, number, *_side_ids(fitted, number, features), rng)
         noise = np.ones(theta.shape[:2], "f4")
         if rng and number in noisy:
             shape = np.asarray(fitted.draws.hyper["noise_shape"])[:, [noisy.index(number)]]
             noise[:] = rng.gamma(shape, 1 / shape, noise.shape)
         fitted = _with_weights(fitted, features, np.dstack([theta, noise]))
-    return fitted
+    counts[fresh] = 0
+    return replace(fitted, counts=counts)
 
 
 def _with_rows(
@@ -119,25 +150,19 @@ def _with_rows(
     weight: Float[np.ndarray, " rows"],
     rng: np.random.Generator | None,
 ) -> Fitted:
-    assert fitted.counts is not None and fitted.n_rows is not None
+    """Columns past the features are held as they are: unseen ones, and those of `Journal.replay`."""
+    assert fitted.counts is not None
     counts, n_features, hyper = fitted.counts.copy(), fitted.encoder.n_features, fitted.draws.hyper
     touched = distinct(matrix.indices)
-    known, unseen = touched[touched < n_features], touched[touched >= n_features]
+    known, held = touched[touched < n_features], touched[touched >= n_features]
     if not len(known):
         raise ValueError("The rows hold only gaps and zeros, so there is no weight for them to change.")
     classes = _classes(fitted, known)
     known = known[np.concatenate([members for members, _ in classes])]
-    order = np.append(known, unseen)
+    order = np.append(known, held)
     entries = absorb.entries_of(matrix, np.argsort(order)[touched.searchsorted(matrix.indices)], len(order))
 
-    # A gap that training never had stays at its field's average.
-    average = np.asarray(fitted.newcomer.mean)[:, unseen - n_features]
-    theta = np.hstack(
-        [
-            stacked(tables(fitted.draws, fitted.overlay, known)),
-            np.dstack([average, np.ones_like(average[..., 0])]),
-        ]
-    )
+    theta = _weights(fitted, order % (n_features + fitted.encoder.n_fields))
     runs, scale = [], np.zeros((*theta.shape[:2], classes[0][1].gain.shape[-1]), "f4")
     for end, (members, axes) in zip(
         np.cumsum([len(members) for members, _ in classes]), classes, strict=True
@@ -176,7 +201,16 @@ def _with_rows(
     if rng and fitted.task.noise_by:
         _draw_noise_weights(fitted, known, theta, added, (entries.to_features @ squares[entries.row]).T, rng)
     counts[known] += added
-    return replace(_with_weights(fitted, known, theta), counts=counts, n_rows=fitted.n_rows + len(y))
+    return replace(_with_weights(fitted, known, theta), counts=counts)
+
+
+def _weights(fitted: Fitted, columns: Features) -> Weights:
+    """Of columns of a design matrix. An unseen feature is its field's average."""
+    fields = columns - fitted.encoder.n_features
+    theta = stacked(tables(fitted.draws, fitted.overlay, np.where(fields < 0, columns, 0)))
+    theta[:, fields >= 0, :-1] = np.asarray(fitted.newcomer.mean)[:, fields[fields >= 0]]
+    theta[:, fields >= 0, -1] = 1
+    return theta
 
 
 def _draw_noise_weights(
