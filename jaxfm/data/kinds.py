@@ -27,10 +27,10 @@ def choose_kinds(
     """The kinds of the table's columns, and then those of each side table's attributes."""
     names = list({str(name): name for each in (table, *sides) for name in each}.values())
     declared = _declared_kinds(list(table), names, categorical, columns)
-    for name, kind in list(declared.items()):
-        if isinstance(kind, Id) and (kind.history or kind.side is not None) and name not in map(str, table):
+    for text, kind in declared.items():
+        if isinstance(kind, Id) and (kind.history or kind.side is not None) and text not in map(str, table):
             raise ValueError(
-                f"{name!r} is in a side table, so it cannot have a side table or history itself."
+                f"{text!r} is in a side table, so it cannot have a side table or history itself."
             )
     met = {str(name) for kind in declared.values() for name in getattr(kind, "history", ())}
     chosen, ambiguous = [], []

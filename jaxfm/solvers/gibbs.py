@@ -100,10 +100,10 @@ def make_data(problem: Problem) -> Data:
         noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
     field_size = np.bincount(problem.fields, problem.counts > 0, problem.n_fields).astype(np.float32)
     overrelaxation = np.float32(RARE_OVERRELAXATION if _has_rare_label(problem) else OVERRELAXATION)
-    return Data(
-        training,
-        *jax.device_put((field_size, noise_ids, is_noise_id, overrelaxation)),
-        side.lay_out(problem, size),
+    return jax.device_put(
+        Data._make(
+            (training, field_size, noise_ids, is_noise_id, overrelaxation, side.lay_out(problem, size))
+        )
     )
 
 

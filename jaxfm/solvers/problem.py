@@ -62,9 +62,9 @@ class Problem:
         """In the solvers' padded tables: `start`, or else zeros and the intercept that fits the target."""
         size = padded_features(len(self.fields))
         if self.start is not None:
-            bias, linear, factors = (np.asarray(part, "f4") for part in self.start)
-            spare = (0, size - len(linear))
-            return jax.device_put(FMParams(bias, np.pad(linear, spare), np.pad(factors, [spare, (0, 0)])))
+            (bias, linear, factors), spare = self.start, (0, size - len(self.fields))
+            padded = bias, np.pad(linear, spare), np.pad(factors, [spare, (0, 0)])
+            return FMParams(*(filled(np.shape(part), np.asarray(part)) for part in padded))
         intercept = self.task.first_intercept(self.y, self.weight)
         bias = filled(intercept.shape, intercept if self.model.bias or intercept.ndim else 0)
         return FMParams(bias, filled(size), filled((size, self.model.rank)))

@@ -118,8 +118,12 @@ def draw_weights(
 
     def visit(loop: tuple[Array, Array]) -> tuple[Array, Array]:
         first, drawn = loop
-        square, *rest = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, first, _BLOCK), given)
-        block = draw_gaussian(group_precision + square[..., None] * field_precision, *rest, overrelaxation)
+        square, moment, current, normals = jax.tree.map(
+            lambda part: lax.dynamic_slice_in_dim(part, first, _BLOCK), given
+        )
+        block = draw_gaussian(
+            group_precision + square[..., None] * field_precision, moment, current, normals, overrelaxation
+        )
         return first + _BLOCK, lax.dynamic_update_slice_in_dim(drawn, block, first, 0)
 
     return lax.while_loop(lambda loop: loop[0] < ends[1], visit, (ends[0], given[2]))[1][:-_BLOCK]

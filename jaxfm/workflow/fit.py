@@ -151,7 +151,7 @@ def _solve(
 def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
     """Give the ids that only a side table has the weights that `update(side=)` would."""
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key))) if fitted.is_posterior else None
-    bias, linear, factors = fitted.params
+    bias, linear, factors = map(np.asarray, fitted.params)
     for number, side in fitted.expectations.sides.items():
         late, first = np.flatnonzero(side.is_late), fitted.encoder.firsts[side.column]
         for ids in np.array_split(late, len(late) * fitted.n_draws // 2**19 + 1) if len(late) else ():
@@ -159,7 +159,7 @@ def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
             # A judge sees one draw at a time, in which a prior's noise would not cancel.
             theta = prior_draws(fitted.expectations, number, side, ids, rng if fitted.n_draws > 1 else None)
             linear[:, first + ids], factors[:, first + ids] = theta[..., 0], theta[..., 1:]
-    return Draw(FMParams(bias, linear, factors), dict(fitted.hyper))
+    return Draw(FMParams._make((bias, linear, factors)), dict(fitted.hyper))
 
 
 def _check_watchers(solver: Solver, validation: Any, callback: Any) -> None:

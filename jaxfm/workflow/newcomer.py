@@ -151,7 +151,8 @@ class Expectations:
         """The mean of h hᵀ over each field's rows, h = (1, Σ_others v x), as if fields were independent."""
         assert self.counts is not None
         shares, entries = _averaging(self.encoder, self.counts), np.bincount(self.encoder.fields, self.counts)
-        entries /= entries[list(self.one_hot)].max() if self.one_hot else self.counts.max()
+        # The rows, by weight: an id column or a dense amount has an entry in each.
+        entries = entries / np.append(entries[list(self.one_hot)], self.counts).max()
         # Amounts are mostly centred, so only ids add to the mean.
         mean = self._average(shares) * np.isin(np.arange(len(entries)), self.one_hot)[:, None]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -39,7 +39,7 @@ def tables(
         )
 
     linear, factors = (rows_of(np.asarray(table)) for table in draws.params[1:])
-    hyper = dict(draws.hyper)
+    hyper: dict[str, Any] = dict(draws.hyper)
     if has_noise := "noise_weights" in hyper:
         hyper["noise_weights"] = noise = rows_of(np.asarray(hyper["noise_weights"]))
     changed = overlay.changed if overlay else {}

@@ -38,18 +38,12 @@ def starting_from(
     factors = np.array(params.factors)
     factors[is_blank] = rng.normal(0, 0.4 * problem.first_factor_scale(), factors[is_blank].shape)
     has_bias = problem.model.bias or isinstance(problem.task, Ordinal)
-    problem = replace(
-        problem, start=FMParams(params.bias * has_bias, params.linear * problem.model.linear, factors)
-    )  # type: ignore[arg-type]
-    is_same = isinstance(start, Fitted) and (start.model, start.task, _kind(start.solver)) == (
-        problem.model,
-        problem.task,
-        _kind(solver),
-    )
-    return (
-        problem,
-        start.ending if is_same and start.ending and start.ending.data == problem.fingerprint() else None,
-    )
+    first = params.bias * has_bias, params.linear * problem.model.linear, factors
+    problem = replace(problem, start=FMParams._make(first))
+    if not (isinstance(start, Fitted) and start.ending and start.ending.data == problem.fingerprint()):
+        return problem, None
+    is_same = (start.model, start.task, _kind(start.solver)) == (problem.model, problem.task, _kind(solver))
+    return problem, start.ending if is_same else None
 
 
 def _kind(solver: Solver | None) -> tuple:

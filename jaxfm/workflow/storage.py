@@ -143,7 +143,7 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         one_hot=tuple(meta["one_hot"]),
         probes=groups.get("probes", {}).get("score"),
         given_chains=meta["chains"],
-        saved_newcomer=Newcomer(*map(groups["newcomer"].get, Newcomer._fields))
+        saved_newcomer=Newcomer._make(map(groups["newcomer"].get, Newcomer._fields))
         if "newcomer" in groups
         else None,
     )
