@@ -15,12 +15,13 @@ _NAMES = {
     "models.fm": ("FM", "FMParams", "Prior", "init", "score"),
     "models.polynomial": ("from_polynomial", "to_polynomial"),
     "solvers": ("ALS", "Gibbs", "NUTS", "SGD"),
-    "tasks": ("Binary", "Ordinal", "Regression"),
+    "tasks": ("Binary", "Ordinal", "Ranking", "Regression"),
     "workflow.diagnose": ("diagnose",),
     "workflow.fit": ("fit",),
     "workflow.fitted": ("Fitted", "from_params"),
     "workflow.interactions": ("interactions",),
     "workflow.predict": ("evaluate", "interval", "predict", "predict_draws", "probabilities"),
+    "workflow.recommend": ("recommend", "similar"),
     "workflow.storage": ("load", "save"),
     "workflow.update": ("update",),
 }
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from jaxfm.solvers import Gibbs as Gibbs
     from jaxfm.tasks import Binary as Binary
     from jaxfm.tasks import Ordinal as Ordinal
+    from jaxfm.tasks import Ranking as Ranking
     from jaxfm.tasks import Regression as Regression
     from jaxfm.workflow.diagnose import diagnose as diagnose
     from jaxfm.workflow.fit import fit as fit
@@ -63,6 +65,8 @@ if TYPE_CHECKING:
     from jaxfm.workflow.predict import predict as predict
     from jaxfm.workflow.predict import predict_draws as predict_draws
     from jaxfm.workflow.predict import probabilities as probabilities
+    from jaxfm.workflow.recommend import recommend as recommend
+    from jaxfm.workflow.recommend import similar as similar
     from jaxfm.workflow.storage import load as load
     from jaxfm.workflow.storage import save as save
     from jaxfm.workflow.update import update as update

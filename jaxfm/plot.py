@@ -13,10 +13,9 @@ from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import effective_size, rhat
 from jaxfm.workflow.diagnose import monitored
-from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
 from jaxfm.workflow.inputs import labelled_rows
 from jaxfm.workflow.interactions import CentredFactors, Features, field_strengths
-from jaxfm.workflow.predict import check_fitted, check_posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

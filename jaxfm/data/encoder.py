@@ -1,7 +1,7 @@
 """The encoder: what is learned from training rows to turn any rows into features."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -161,8 +161,17 @@ def design(encoder: Encoder, X: Any) -> csr_array:
         if 2 * np.count_nonzero(matrix.indices >= encoder.n_features) > matrix.nnz:
             warnings.warn("Most entries of X are in columns that were unseen in training.", stacklevel=2)
         return matrix
-    matrix, mostly_unseen = table_design(code, _table_for(code, X), encoder.fields, encoder.n_fields)
-    for name in mostly_unseen:
+    return design_of_columns(encoder, _table_for(code, X), range(len(code)))
+
+
+def design_of_columns(
+    encoder: Encoder, table: Any, positions: Sequence[int], warns: bool = True
+) -> csr_array:
+    """`design` for some of a table's columns alone."""
+    assert isinstance(encoder.code, tuple)
+    codes, firsts = [encoder.code[at] for at in positions], encoder.firsts[list(positions)].tolist()
+    matrix, mostly_unseen = table_design(codes, firsts, table, encoder.fields, encoder.n_fields)
+    for name in mostly_unseen if warns else ():
         warnings.warn(
             f"Most of column {name!r} is unseen in training, so it counts as average.", stacklevel=2
         )

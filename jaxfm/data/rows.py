@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
 MAX_FEATURES = 2**31 - 1
@@ -62,3 +62,16 @@ def row_starts(lengths: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows+1"]:
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])
     return starts.astype(np.int32) if starts[-1] <= MAX_FEATURES else starts
+
+
+def at_rows(matrix: csr_array, rising: Int[np.ndarray, " rows"], size: int) -> csr_array:
+    """The matrix's rows at these places among `size` empty ones."""
+    lengths = np.zeros(size, np.int64)
+    lengths[rising] = np.diff(matrix.indptr)
+    return csr_array((matrix.data, matrix.indices, row_starts(lengths)), (size, matrix.shape[1]))
+
+
+def keep_entries(matrix: csr_array, is_kept: Bool[np.ndarray, " entries"]) -> csr_array:
+    return csr_array(
+        (matrix.data[is_kept], matrix.indices[is_kept], row_starts(is_kept)[matrix.indptr]), matrix.shape
+    )

@@ -17,7 +17,7 @@ from jaxfm.data.basis import Basis, fit_basis, no_basis
 from jaxfm.data.cells import decoded, read_ids
 from jaxfm.data.columns import Id, Kind, Number
 from jaxfm.data.kinds import Table
-from jaxfm.data.rows import row_starts
+from jaxfm.data.rows import at_rows
 from jaxfm.data.scaling import Weights
 from jaxfm.data.table import column_names, is_table, listing, match_names, read_columns
 from jaxfm.data.table_code import ColumnCode, LabelCode, NumberCode, fit_column, plain_design
@@ -126,7 +126,7 @@ class SideCode:
         is_late, has_attributes = np.ones(size, bool), np.zeros(size, bool)
         is_late[positions], has_attributes[positions] = self.is_late, self.has_attributes
         groups = tuple(
-            replace(group, late=_at_rows(group.late, positions, size), trained=None) for group in self.groups
+            replace(group, late=at_rows(group.late, positions, size), trained=None) for group in self.groups
         )
         return replace(self, groups=groups, is_late=is_late, has_attributes=has_attributes)
 
@@ -142,7 +142,7 @@ class SideCode:
             if not group.is_history:
                 given = plain_design(group.codes, table)[rows]
                 is_news |= np.diff((given != group.late[ids]).indptr) > 0
-                late = _only(group.late, ~is_given) + _at_rows(given, ids, len(is_given))
+                late = _only(group.late, ~is_given) + at_rows(given, ids, len(is_given))
                 groups[at] = replace(group, late=late)
         return replace(self, groups=tuple(groups), has_attributes=self.has_attributes | is_given), ids[
             is_news
@@ -237,7 +237,7 @@ def fit_side(
                 f"{listing(X[code.name][:3].to_pylist())}."
             )
         for members in _attribute_codes(side, kinds, np.flatnonzero(~is_late[ids])):
-            add(members, _at_rows(plain_design(members, side)[order], ids[order], code.size), False)
+            add(members, at_rows(plain_design(members, side)[order], ids[order], code.size), False)
     for name in match_names(kind.history, list(X), f"which the history of {code.name!r} names"):
         other = codes[list(X).index(name)]
         if other is code or isinstance(other, NumberCode):
@@ -301,10 +301,4 @@ def _unit_rows(pairs: csr_array) -> csr_array:
 def _only(matrix: csr_array, is_kept: Bool[np.ndarray, " rows"]) -> csr_array:
     """The matrix with its other rows emptied."""
     rows = np.flatnonzero(is_kept)
-    return _at_rows(matrix[rows], rows, len(is_kept))
-
-
-def _at_rows(matrix: csr_array, rising: Int[np.ndarray, " rows"], size: int) -> csr_array:
-    lengths = np.zeros(size, np.int64)
-    lengths[rising] = np.diff(matrix.indptr)
-    return csr_array((matrix.data, matrix.indices, row_starts(lengths)), (size, matrix.shape[1]))
+    return at_rows(matrix[rows], rows, len(is_kept))

@@ -146,7 +146,7 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
         settings |= {"kind": "tokens", "separator": column.kind.separator}
     else:
         settings |= {"kind": "id", "all_distinct": column.all_distinct}
-    words = column.labels.words
+    settings["is_text"], words = column.is_text, column.labels.words
     arrays[f"{i}.integers"] = column.labels.integers
     arrays[f"{i}.words"] = np.frombuffer("".join(words.to_pylist()).encode(), np.uint8)
     arrays[f"{i}.offsets"] = row_starts(to_numpy(pc.binary_length(words))).astype(np.int64)
@@ -168,9 +168,10 @@ def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     words.validate(full=True)
     _require(pc.greater_equal(words[:-1], words[1:]).true_count == 0, f"{i}.words is not ascending")
     labels = Vocabulary(_ascending(arrays, f"{i}.integers"), words)
+    is_text = _typed(settings.get("is_text", False), bool)
     if settings["kind"] == "tokens":
-        return LabelCode(name, Tokens(settings["separator"]), has_gaps, labels, False)
-    return LabelCode(name, Id(), has_gaps, labels, _typed(settings["all_distinct"], bool))
+        return LabelCode(name, Tokens(settings["separator"]), has_gaps, labels, False, is_text)
+    return LabelCode(name, Id(), has_gaps, labels, _typed(settings["all_distinct"], bool), is_text)
 
 
 def _unpack_matrix(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> MatrixCode:

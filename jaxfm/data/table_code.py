@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
-from jaxfm.data.arrow import gaps, to_numpy
+from jaxfm.data.arrow import TEXT, gaps, to_numpy
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts, read_ids, read_tokens
 from jaxfm.data.columns import Id, Kind, Number, Tokens
 from jaxfm.data.rows import MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling
-from jaxfm.data.table import read_columns
+from jaxfm.data.table import n_rows, read_columns
 from jaxfm.data.vocabulary import UNSEEN, Vocabulary, vocabulary
 
 
@@ -37,6 +38,7 @@ class LabelCode:
     has_gaps: bool
     labels: Vocabulary
     all_distinct: bool
+    is_text: bool = False  # whether ids such as 7 came as text, and so are given back as text
 
     @property
     def seen(self) -> Bool[np.ndarray, " features"]:
@@ -143,12 +145,16 @@ def table_fields(codes: Sequence[ColumnCode]) -> tuple[list[int], tuple[str, ...
 
 
 def table_design(
-    codes: Sequence[ColumnCode], X: Any, fields: Int[np.ndarray, " features"], n_fields: int
+    codes: Sequence[ColumnCode],
+    firsts: Sequence[int],
+    X: Any,
+    fields: Int[np.ndarray, " features"],
+    n_fields: int,
 ) -> tuple[csr_array, list[Hashable]]:
-    """The design matrix, and the columns that are mostly unseen."""
+    """The design matrix, and the columns that are mostly unseen. `firsts` are their first features."""
     columns = read_columns(X, [code.name for code in codes])
-    parts, mostly_unseen, first = [], [], 0
-    for code, cells in zip(codes, columns, strict=True):
+    parts, mostly_unseen = [], []
+    for code, first, cells in zip(codes, firsts, columns, strict=True):
         part = code.entries(cells)
         feature, unseen = part.feature + first, part.feature == UNSEEN
         if count := np.count_nonzero(unseen):
@@ -158,14 +164,15 @@ def table_design(
             if 2 * count > len(feature):
                 mostly_unseen.append(code.name)
         parts.append(part._replace(feature=feature.astype(np.int32, copy=False)))
-        first += code.size
-    return _side_by_side(parts, len(columns[0]), len(fields) + n_fields), mostly_unseen
+    return _side_by_side(
+        parts, len(columns[0]) if columns else n_rows(X), len(fields) + n_fields
+    ), mostly_unseen
 
 
 def plain_design(codes: Sequence[ColumnCode], X: Any) -> csr_array:
     """The columns' features, without what is unseen."""
-    size = sum(code.size for code in codes)
-    return table_design(codes, X, np.broadcast_to(0, size), 1)[0][:, :size]
+    *firsts, size = accumulate((code.size for code in codes), initial=0)
+    return table_design(codes, firsts, X, np.broadcast_to(0, size), 1)[0][:, :size]
 
 
 def fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
@@ -175,15 +182,21 @@ def fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) ->
         scaling = fit_scaling(amounts, weights, kind.scale)
         has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
         return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros, measure(cells))
-    labels = vocabulary(_labels(cells, kind, name))
+    ids = _labels(cells, kind, name)
+    labels = vocabulary(ids)
     if pa.types.is_floating(cells.type):
         _warn_if_rounded(to_numpy(cells), name)
     # A Tokens column without a token still needs a feature, or its field would be empty.
     has_gaps = cells.null_count > 0 or len(labels) == 0
     if isinstance(kind, Tokens):
-        return LabelCode(name, kind, has_gaps, labels, False)
+        return LabelCode(name, kind, has_gaps, labels, False, ids.type == TEXT)
     return LabelCode(
-        name, replace(kind, side=None, history=()), has_gaps, labels, len(labels) == len(cells) > 1
+        name,
+        replace(kind, side=None, history=()),
+        has_gaps,
+        labels,
+        len(labels) == len(cells) > 1,
+        ids.type == TEXT,
     )
 
 
@@ -200,10 +213,10 @@ def _warn_if_rounded(ids: Float[np.ndarray, " rows"], name: Hashable) -> None:
         )
 
 
-def _side_by_side(parts: list[Entries], n_rows: int, width: int) -> csr_array:
+def _side_by_side(parts: list[Entries], height: int, width: int) -> csr_array:
     """Like `scipy.sparse.hstack`, but it keeps repeats apart and is quick for one row."""
     ragged = [np.diff(part.starts) for part in parts if part.starts is not None]
-    starts = row_starts(sum(ragged, np.full(n_rows, len(parts) - len(ragged))))
+    starts = row_starts(sum(ragged, np.full(height, len(parts) - len(ragged))))
     features, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
     free = starts[:-1]
     for column, part in enumerate(parts):
@@ -216,6 +229,6 @@ def _side_by_side(parts: list[Entries], n_rows: int, width: int) -> csr_array:
             places = np.repeat(free - part.starts[:-1], lengths) + np.arange(len(part.feature))
             free = free + lengths
         features[places], values[places] = part.feature, part.value
-    matrix = csr_array((values, features, starts), (n_rows, width))
+    matrix = csr_array((values, features, starts), (height, width))
     matrix.eliminate_zeros()
     return matrix

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,24 @@ from jaxfm.io.mistakes import Mistake, quoted
 ID_DIGITS = 18  # so that the width, which is the largest id plus one, fits in int64
 
 
-class Labelled(NamedTuple):
-    """A sparse matrix whose column numbers are the file's feature ids, and the label of each row."""
+class _Pair(NamedTuple):
+    X: Any
+    y: Any
 
-    X: scipy.sparse.csr_array
-    y: np.ndarray
+
+class Labelled(_Pair):
+    """A pair: a sparse matrix whose column numbers are the file's feature ids, and the label of each row.
+
+    Attributes:
+        qid: each row's group, if the file has `qid:`. It is not part of the pair.
+    """
+
+    qid: Any = None
+
+    def __new__(cls, X: Any, y: Any, qid: Any = None) -> Self:
+        labelled = super().__new__(cls, X, y)
+        labelled.qid = qid
+        return labelled
 
 
 def looks_like_libsvm(content: str) -> bool:
@@ -34,10 +47,13 @@ def looks_like_libsvm(content: str) -> bool:
 
 
 def parse_libsvm(content: str) -> Labelled:
-    """Parse the text, ignoring blank lines, comments and `qid:`. Repeated ids in a row add up."""
+    """Parse the text, ignoring blank lines and comments. Repeated ids in a row add up."""
     if "#" in content:
         content = re.sub(r"#.*", "", content)
+    qid = None
     if "qid:" in content:
+        found = re.findall(r"^[ \t]*\S+(?:[ \t]+qid:(\S+))?", content, re.MULTILINE)
+        qid = [each or None for each in found]
         content = re.sub(r"[ \t]qid:\S+", "", content)
     rows = list(filter(None, map(str.strip, content.split("\n"))))
     if not rows:
@@ -60,7 +76,7 @@ def parse_libsvm(content: str) -> Labelled:
     row_starts = np.append(label_positions - np.arange(len(rows)), len(ids))
     X = scipy.sparse.csr_array((values[is_feature], ids, row_starts), shape=(len(rows), width))
     X.sum_duplicates()
-    return Labelled(X, values[label_positions])
+    return Labelled(X, values[label_positions], qid and np.array(qid, object))
 
 
 def _parse_entries(rows: list[str]) -> pa.Table:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
-from jaxfm.solvers import penalty, side, side_penalty, sweep
+from jaxfm.solvers import implicit, penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
@@ -50,6 +50,8 @@ class ALS:
         return f"ALS overflowed float32 by sweep {step}: raise l2 from {self.l2}, or scale the columns."
 
     def prepare(self, problem: Problem) -> Run:
+        if problem.choices:
+            return implicit.prepare(problem, self.l2)
         model, params, usage = problem.model, problem.first_params(), penalty.usage(problem)
         data = Data(sweep.lay_out(problem)[0], usage, side.lay_out(problem, len(params.linear)))
         task = problem.task if isinstance(problem.task, Binary) else Regression()

@@ -24,7 +24,7 @@ from jaxfm.models.fm import FMParams, look_up, score_chunk
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import as_table
-from jaxfm.tasks import Regression, Task
+from jaxfm.tasks import Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
 L2 = float | Sequence[float] | Mapping[Hashable, float] | None
@@ -102,7 +102,7 @@ def first_penalty(problem: Problem, task: Task, usage: Usage, l2: L2, lenience: 
     first = Penalty(
         *jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion))
     )
-    if l2 is not None or problem.start is None:
+    if l2 is not None or problem.start is None or isinstance(task, Ranking):
         return first
     some = slice(None, None, len(problem.y) // 2**14 + 1)
     packed, place = pack(problem.matrix[some], 2**15)

@@ -24,6 +24,15 @@ HYPER_SITES = (
 )
 
 
+class Choices(NamedTuple):
+    """The rows of `Ranking(item=)`, split."""
+
+    queries: csr_array  # [rows, features]
+    chosen: Int[np.ndarray, " rows"]
+    items: csr_array  # [items, features]
+    features: Int[np.ndarray, " items"]  # each item's own
+
+
 @dataclass(frozen=True)
 class Problem:
     """Checked training rows, in standardised units. The task's link and labels are filled in.
@@ -41,6 +50,8 @@ class Problem:
     noise_fields: tuple[int, ...] = ()
     side: tuple[Side, ...] = ()
     start: FMParams | None = None
+    choices: Choices | None = None
+    groups: Int[np.ndarray, " rows"] | None = None  # of `Ranking(group=)`
 
     @property
     def n_fields(self) -> int:

@@ -77,6 +77,23 @@ def find_touched(
     return rows._replace(index=local), Touched(*touched)
 
 
+def touch(
+    rows: Rows, share: Float[Array, " features"], marks: Int[Array, " features"]
+) -> tuple[Rows, Touched, Int[Array, " features"]]:
+    """`find_touched` on the device, for rows that a step draws itself. `marks` is scratch space.
+
+    Each feature is marked with one of its cells, and its other cells point to the spare row.
+    """
+    index, spare = jnp.where(rows.value != 0, rows.index, len(marks) - 1).ravel(), len(marks) - 1
+    cells = jnp.arange(len(index), dtype="i4")
+    marks = marks.at[index].set(cells, mode="promise_in_bounds")
+    local = take(marks, index)
+    touched = Touched(
+        jnp.where(local == cells, index, spare), jnp.zeros(len(index), "f4").at[local].add(take(share, index))
+    )
+    return rows._replace(index=local.reshape(rows.index.shape)), touched, marks
+
+
 def by_feature(optimizer: optax.GradientTransformation, params: FMParams) -> Any:
     """For each array of the parameters and the optimiser's state, whether it has a row for each feature."""
     doubled = params._replace(linear=jnp.tile(params.linear, 2), factors=jnp.tile(params.factors, (2, 1)))

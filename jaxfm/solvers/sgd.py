@@ -1,6 +1,6 @@
 """Stochastic gradient descent with optax. `step` is one epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,12 +13,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
-from jaxfm.models.fm import FM, FMParams, look_up, score_chunk
-from jaxfm.solvers import penalty, rowwise, side, side_penalty
+from jaxfm.models.fm import FM, FMParams, join, look_up, pool_rows, score_chunk
+from jaxfm.solvers import choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.solvers.rowwise import Touched
-from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, ordinal, plain
+from jaxfm.tasks.ranking import confidence
+
+K = dict(rate=0.4, len=4, curv=1.0)
 
 
 @dataclass(frozen=True)
@@ -70,16 +73,23 @@ class SGD:
 
     def prepare(self, problem: Problem) -> Run:
         n_rows = len(problem.y)
+        if problem.choices:
+            problem = replace(problem, weight=problem.weight * confidence(problem.y))
         batch_size = min(self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096), n_rows)
         data, batch_size = _make_data(problem, batch_size, self.rowwise or self.optimizer is None)
-        task = problem.task if isinstance(problem.task, Binary) else type(problem.task)()
+        task = plain(problem.task)
         # Logits run about twice as large as probits and standardised targets. The accumulators start at one
         # row's unit gradient, so that a rare feature's first step follows the size of its error.
         rate = 0.4 if task == Binary("logit") else 0.2
+        rate = K["rate"] if isinstance(task, Ranking) else rate
         optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
         first = penalty.first_penalty(
-            problem, task, data.usage, self.l2, lenience=1 if isinstance(task, Regression) else 4
+            problem,
+            task,
+            data.usage,
+            self.l2,
+            lenience=1 if isinstance(task, Regression) else K["len"] if isinstance(task, Ranking) else 4,
         )
         params = problem.first_params()
         model, sums = problem.model, jax.jit(optimizer.init)(params)
@@ -95,6 +105,7 @@ class Batch(NamedTuple):
     y: Float[Array, "*batches slots"]
     weight: Float[Array, "*batches slots"]
     touched: Touched | None  # None for dense updates
+    ranks: Int[Array, "*batches slots"] | choices.Spans | None  # a ranking's chosen items, or its groups
 
 
 class Data(NamedTuple):
@@ -103,6 +114,7 @@ class Data(NamedTuple):
     batch_weight: Float[Array, ""]  # of a full batch, on average
     usage: Usage
     side: side.Layout | None
+    shelf: choices.Shelf | None
 
 
 class State(NamedTuple):
@@ -137,23 +149,32 @@ def step(
     is_free = FMParams(model.bias or isinstance(task, Ordinal), model.linear, True)  # type: ignore[arg-type]
     centre = state.side and state.side.centre
 
-    def objective(params: FMParams, batch: Batch) -> tuple[Array, Array]:
+    def objective(params: FMParams, batch: Batch, drawn: Any) -> tuple[Array, Array]:
         params = jax.tree.map(lambda free, part: part if free else lax.stop_gradient(part), is_free, params)
-        score = score_chunk(partial(look_up, params), batch.packed)
-        deviance = batch.weight @ task.deviance(params.bias, score, batch.y)
-        curvature = batch.weight @ penalty.derivatives(task, params.bias, score, batch.y)[2]
+        deviance, curvature = (batch.weight @ part for part in _losses(task, params, batch, drawn))
         features, share = batch.touched or (slice(None), 1 / data.n_batches)
         own = jax.tree.map(lambda table: table[features], (usage.fields, usage.mass, centre))
         size = (share * state.penalty.size(params, *own)).sum()
         return (deviance + size) / (2 * data.batch_weight), jnp.stack([deviance, curvature])
 
-    def descend(number: Int[Array, ""], carry: tuple[tuple[FMParams, Any], Array]) -> tuple:
-        whole, sums = carry
+    def descend(number: Int[Array, ""], carry: tuple[tuple[FMParams, Any], Array, Any]) -> tuple:
+        whole, sums, marks = carry
         batch = jax.tree.map(lambda part: part[order[number]], data.batches)
+        drawn: Any = jax.random.fold_in(start_key, number) if isinstance(task, Ranking) else None
+        if data.shelf and isinstance(task, Ranking):
+            drawn = choices.draw_contest(task, data.shelf, batch.ranks, drawn)
+            if batch.touched:
+                rows, more, marks = rowwise.touch(drawn.rows, data.shelf.share, marks)
+                drawn = drawn._replace(rows=rows._replace(index=rows.index + len(batch.touched.features)))
+                batch = batch._replace(touched=jax.tree.map(jnp.append, batch.touched, more))
         touched = batch.touched
         params, optimizer_state = rowwise.gather(has_rows, whole, touched.features) if touched else whole
-        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch)
-        extras = {"value": value, "grad": gradient, "value_fn": lambda params: objective(params, batch)[0]}
+        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch, drawn)
+        extras = {
+            "value": value,
+            "grad": gradient,
+            "value_fn": lambda params: objective(params, batch, drawn)[0],
+        }
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient, optimizer_state, params, **extras
         )
@@ -161,10 +182,14 @@ def step(
             lambda free, new, old: new if free else old, is_free, optax.apply_updates(params, updates), params
         )
         part = moved, optimizer_state
-        return rowwise.put_back(has_rows, whole, touched.features, part) if touched else part, sums + figures
+        return (
+            rowwise.put_back(has_rows, whole, touched.features, part) if touched else part,
+            sums + figures,
+            marks,
+        )
 
-    start = (params, state.optimizer_state), jnp.zeros(2, "f4")
-    (params, optimizer_state), sums = lax.fori_loop(0, data.n_batches, descend, start)
+    start = (params, state.optimizer_state), jnp.zeros(2, "f4"), data.shelf and jnp.zeros_like(usage.fields)
+    (params, optimizer_state), sums, _ = lax.fori_loop(0, data.n_batches, descend, start)
     (loss, curvature), prior = sums / usage.total_weight, state.penalty
     if learns_penalty:
         learned = penalty.learn(
@@ -179,15 +204,32 @@ def step(
     return State(params, optimizer_state, prior, state.epochs + 1, fit), {"loss": loss}
 
 
+def _losses(
+    task: Task, params: FMParams, batch: Batch, drawn: Any
+) -> tuple[Float[Array, " slots"], Float[Array, " slots"]]:
+    """Each row's deviance, and the curvature of half of it. `drawn` is a ranking's contest or key."""
+    if isinstance(task, Ranking) and task.item is not None:
+        queries = join(pool_rows(params, batch.packed.rows), batch.packed.head)
+        deviance = choices.contest_deviance(task, queries, pool_rows(params, drawn.rows), drawn)
+        return deviance, K["curv"] * (1 - jnp.exp(-deviance / 2))
+    score = score_chunk(partial(look_up, params), batch.packed)
+    if isinstance(task, Ranking):
+        return choices.pair_deviance(score, batch.ranks, drawn)
+    return task.deviance(params.bias, score, batch.y), penalty.derivatives(task, params.bias, score, batch.y)[
+        2
+    ]
+
+
 def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Data, int]:
     """Also returns the rows in a typical batch, which rows of uneven length can raise."""
     # Rows are dealt into batches once, since files often come sorted. Each epoch then shuffles the batches.
-    order = np.random.default_rng(0).permutation(len(problem.y))
-    packed, place = pack(problem.matrix[order], batch_size)
-    y, weight = (
-        in_slots(part[order], packed, place).reshape(packed.rows.index.shape[:2])
-        for part in (problem.y, problem.weight)
-    )
+    order, runs = np.random.default_rng(0).permutation(len(problem.y)), None
+    if problem.groups is not None:
+        order, runs = choices.group_runs(problem.groups, problem.y)
+        batch_size = min(max(batch_size, round_up(8 * len(runs) // (runs[-1] + 1), steps=1)), len(runs))
+    packed, place = pack((problem.choices.queries if problem.choices else problem.matrix)[order], batch_size)
+    shape = packed.rows.index.shape[:2]
+    y, weight = (in_slots(part[order], packed, place).reshape(shape) for part in (problem.y, problem.weight))
     usage, touched, n_batches = penalty.usage(problem), None, place[-1] // y.shape[1] + 1
     if packed.head is not None:
         batch_size = round_up(len(problem.y) // n_batches)
@@ -197,11 +239,21 @@ def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Dat
         )
         rows, touched = rowwise.find_touched(packed.rows, row_weight, np.asarray(usage.mass))
         packed = packed._replace(rows=rows)
-    batches = Batch(*jax.device_put((packed, y, weight, touched)))
-    batch_weight = filled((), batch_size * problem.weight.mean())
-    return Data(
-        batches, filled((), n_batches, "i4"), batch_weight, usage, side.lay_out(problem, len(usage.mass))
-    ), batch_size
+    ranks: Any = None
+    shelf = None
+    if runs is not None:
+        ranks, share = choices.find_spans(runs, problem.y[order], place, shape)
+        weight = weight * in_slots(share, packed, place).reshape(shape)
+    if problem.choices and isinstance(problem.task, Ranking):
+        ranks = np.zeros(shape, np.int32)
+        ranks.flat[place] = problem.choices.chosen[order]
+        shelf = choices.make_shelf(problem.task, problem.choices, problem.weight, n_batches, len(usage.mass))
+    batches = Batch(*jax.device_put((packed, y, weight, touched, ranks)))
+    batch_weight, layout = (
+        filled((), batch_size * problem.weight.mean()),
+        side.lay_out(problem, len(usage.mass)),
+    )
+    return Data(batches, filled((), n_batches, "i4"), batch_weight, usage, layout, shelf), batch_size
 
 
 def _as_draw(model: FM, state: State) -> Draw:

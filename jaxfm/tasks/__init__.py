@@ -2,6 +2,14 @@
 
 from jaxfm.tasks.binary import Binary
 from jaxfm.tasks.ordinal import Ordinal
+from jaxfm.tasks.ranking import Ranking
 from jaxfm.tasks.regression import Regression
 
-Task = Regression | Binary | Ordinal
+Task = Regression | Binary | Ordinal | Ranking
+
+
+def plain(task: Task) -> Task:
+    """The task without the settings that compiled code need not tell apart."""
+    if isinstance(task, Ranking):
+        return Ranking(*((None, "group") if task.item is None else ("item", None)), task.loss)
+    return task if isinstance(task, Binary) else type(task)()

@@ -20,12 +20,14 @@ class Target:
     Attributes:
         labels: a classification's labels, in order.
         levels: the bounds that a regression is clipped to, or each ordinal label's value.
+        strength: that of a ranking's typical choice.
     """
 
     shift: float = 0.0
     scale: float = 1.0
     labels: tuple[Any, ...] | None = None
     levels: tuple[float, ...] = ()
+    strength: float = 1.0
 
     def restore(self, standardised: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
         """Values in the target's units. Those at a level become exactly that level, despite float32."""

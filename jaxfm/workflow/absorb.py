@@ -7,6 +7,7 @@ A draw θ₀ of a feature with precision A becomes the minimum of
 For a linear score and normal noise that is a draw given the new rows too (Papandreou and Yuille 2010).
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -133,15 +134,27 @@ def _derivatives(task: Task, score: Array, y: Array, variance: Array, cutpoints:
     return jnp.stack([value, slope, jnp.clip(curvature, 0, 1 / variance)])
 
 
+def pooled(
+    entries: Entries, own: Float[np.ndarray, "entries draws 1+rank"]
+) -> tuple[PerRow, np.ndarray, np.ndarray]:
+    """Given each entry's weights: each row's score without the bias, its Σ v x, and each entry's v x."""
+    alone = pool(own[..., :1], own[..., None, 1:], entries.value[:, None, None])  # type: ignore[arg-type]
+    sums = _summed(entries.to_rows, alone.factors)
+    return (
+        entries.to_rows @ alone.own + np.einsum("ndr,ndr->nd", sums, sums) / 2,
+        sums,
+        np.asarray(alone.factors),
+    )
+
+
 def _linearised(
     entries: Entries, theta: np.ndarray
 ) -> tuple[PerRow, Float[np.ndarray, "entries draws 1+rank"]]:
     """The scores without the bias, and each entry's design row h = x · (1, Σ_others v x)."""
-    own, value = theta[entries.feature], entries.value[:, None, None]
-    alone = pool(own[..., :1], own[..., None, 1:], value)  # type: ignore[arg-type]
-    pooled = _summed(entries.to_rows, alone.factors)
-    own[..., 0], own[..., 1:] = 1, pooled[entries.row] - alone.factors
-    return entries.to_rows @ alone.own + np.einsum("ndr,ndr->nd", pooled, pooled) / 2, own * value
+    design = theta[entries.feature]
+    score, sums, alone = pooled(entries, design)
+    design[..., 0], design[..., 1:] = 1, sums[entries.row] - alone
+    return score, design * entries.value[:, None, None]
 
 
 def _entries_in(entries: Entries, features: slice) -> slice:
@@ -156,7 +169,7 @@ def _times_roots(vectors: np.ndarray, runs: list[tuple[slice, np.ndarray]]) -> n
 
 
 def _summed(summing: csr_array, values: np.ndarray | Array) -> np.ndarray:
-    flat = values.reshape(len(values), values[0].size)
+    flat = values.reshape(len(values), math.prod(values.shape[1:]))
     return (summing @ flat).reshape(summing.shape[0], *values.shape[1:])
 
 

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from jaxfm.data.encoder import design
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import LEAST_DRAWS, effective_size, rhat
-from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.predict import check_posterior, probe_scores, scores
+from jaxfm.workflow.fitted import Fitted, check_posterior
+from jaxfm.workflow.predict import probe_scores, scores
 
 # The worst of hundreds of estimates looks bad by chance, so a share of them may miss the limits.
 MOST_RHAT, LEAST_ESS, ALLOWED_SHARE = 1.1, 20, 0.05

@@ -1,28 +1,32 @@
 """The result of a fit."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.columns import Id, column_tuple
 from jaxfm.data.encoder import Encoder, identity
+from jaxfm.data.lookup import Lookups
 from jaxfm.data.table import listing
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, draw_from_sites
-from jaxfm.tasks import Binary, Ordinal, Regression, Task
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, plain
 from jaxfm.tasks.target import Target
-from jaxfm.workflow.loop import Ending
+from jaxfm.workflow.catalogue import Catalogue, whole_catalogue
+from jaxfm.workflow.loop import Ending, patience_of
 from jaxfm.workflow.newcomer import Expectations, Newcomer
-from jaxfm.workflow.overlay import Overlay, tables
+from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
+
+Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +44,7 @@ class Fitted:
         probes: some encoded training rows for `diagnose`; in a loaded model, only each draw's score on them.
         ending: where the solver stopped. It is not saved.
         given_chains: the chains that `from_params` was given. Read `chains`.
+        lookups: the columns that an id determines, and their values.
         overlay: what `update` has changed.
         saved_newcomer: what the fit expected of unseen features, in a model that was saved after an update.
     """
@@ -61,6 +66,7 @@ class Fitted:
     given_chains: int = 1
     overlay: Overlay | None = None
     saved_newcomer: Newcomer | None = None
+    lookups: Lookups | None = None
 
     @property
     def params(self) -> FMParams:
@@ -80,7 +86,7 @@ class Fitted:
     @property
     def plain_task(self) -> Task:
         """The task without the settings that compiled code need not tell apart."""
-        return self.task if isinstance(self.task, Binary) else type(self.task)()
+        return plain(self.task)
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
@@ -108,6 +114,31 @@ class Fitted:
             self.draws, self.encoder, self.counts, self.model.linear, self.one_hot, noisy, self.saved_newcomer
         )
 
+    def catalogue(self, number: int) -> Catalogue:
+        """The ids of a field, as items."""
+        return self.remembered(
+            ("catalogue", number), lambda: whole_catalogue(self.encoder, self.lookups, number)
+        )
+
+    def remembered(self, name: Hashable, build: Callable[[], Kept]) -> Kept:
+        """What is worked out once for many calls."""
+        if name not in self._memory:
+            self._memory[name] = build()
+        return self._memory[name]
+
+    def weights_of(self, columns: Int[np.ndarray, " features"], draws: slice = slice(None)) -> Weights:
+        """Of columns of a design matrix. An unseen feature is its field's average."""
+        fields = columns - self.encoder.n_features
+        theta = stacked(tables(self.draws, self.overlay, np.where(fields < 0, columns, 0), draws=draws))
+        if (is_unseen := fields >= 0).any():
+            theta[:, is_unseen, :-1] = np.asarray(self.newcomer.mean)[draws, fields[is_unseen]]
+            theta[:, is_unseen, -1] = 1
+        return theta
+
+    @cached_property
+    def _memory(self) -> dict[Hashable, Any]:
+        return {}
+
     @cached_property
     def _merged(self) -> Draw:
         if self.overlay is None:
@@ -121,7 +152,9 @@ class Fitted:
         lines = [f"{type(self.task).__name__} FM of rank {self.model.rank}, from {source}"]
         lines[0] += ", updates included" * bool(self.overlay or self.saved_newcomer)
         lines += [f"  {line}" for line in self.encoder.describe()]
-        if isinstance(self.task, Binary) and self.labels:
+        if isinstance(self.task, Ranking):
+            lines.append(self._ranks(self.task))
+        elif isinstance(self.task, Binary) and self.labels:
             negative, positive = self.labels
             lines.append(f"predicts the probability of {positive!r} against {negative!r} ({self.task.link})")
         elif self.labels:
@@ -137,19 +170,43 @@ class Fitted:
             lines.append(f"noise standard deviation: {noise:.4g}")
         return "\n".join(lines + self._losses())
 
+    def _ranks(self, task: Ranking) -> str:
+        if task.item is None:
+            return f"ranks the rows of each {task.group!r} ({task.loss})"
+        columns = self.catalogue(field_number(self.encoder, task.item, "item", self.one_hot)).columns
+        found = listing([(self.encoder.column_names or [])[at] for at in columns[1:]])
+        return f"ranks {task.item!r} ({task.loss})" + f", and looks up {found} by it" * bool(found)
+
     def _losses(self) -> list[str]:
-        name, power = ("RMSE", 0.5) if isinstance(self.task, Regression) else ("log loss", 1)
         if "loss" not in self.trace:
             return []
-        held_out = self.trace.get("validation_loss")
-        at = held_out.argmin() if held_out is not None and getattr(self.solver, "patience", None) else -1
-        lines = [
-            f"training {name}{' of one draw' * self.is_posterior}: {self.trace['loss'][at] ** power:.4g}, "
-            f"during step {self.trace['step'][at]}"
-        ]
+        name, power = {Regression: ("RMSE", 0.5), Ranking: ("loss", 1)}.get(type(self.task), ("log loss", 1))
+        is_ranking, steps = isinstance(self.task, Ranking), self.trace["step"]
+        held_out, at = self.trace.get("validation_ndcg" if is_ranking else "validation_loss"), -1
+        if held_out is not None and patience_of(self.solver, self.task):
+            at = int(held_out.argmax() if is_ranking else held_out.argmin())
+        loss = self.trace["loss"][at] ** power
+        lines = [f"training {name}{' of one draw' * self.is_posterior}: {loss:.4g}, during step {steps[at]}"]
         if held_out is not None:
-            lines.append(f"validation {name}: {held_out[at] ** power:.4g}, at step {self.trace['step'][at]}")
+            lines.append(
+                f"validation {'NDCG@10' if is_ranking else name}: {held_out[at] ** power:.4g}, at step {steps[at]}"
+            )
         return lines
+
+
+def check_fitted(fitted: Fitted) -> Fitted:
+    if not isinstance(fitted, Fitted):
+        raise TypeError(f"Expected the result of fit, load or from_params, not {type(fitted).__name__}.")
+    return fitted
+
+
+def check_posterior(fitted: Fitted, function: str) -> None:
+    if not check_fitted(fitted).is_posterior:
+        raise ValueError(
+            f"{function} needs a posterior, not a point estimate: fit with solver=Gibbs() or NUTS()."
+        )
+    if fitted.n_draws < 2:
+        raise ValueError(f"{function} needs more than one draw: raise the solver's draws or max_bytes.")
 
 
 def from_params(
@@ -227,6 +284,7 @@ def on_device(fitted: Fitted) -> Fitted:
         "mean": (fields, fitted.model.rank + 1),
         "covariance": (fields, fitted.model.rank + 1, fitted.model.rank + 1),
         "noise_factor": (fields,),
+        "penalty": (fields, 2),
     }
     newcomer = fitted.saved_newcomer._asdict() if fitted.saved_newcomer else {}
     for name, array in {**fitted.params._asdict(), **fitted.hyper, **newcomer}.items():
@@ -253,20 +311,18 @@ def id_fields(encoder: Encoder) -> tuple[int, ...]:
 
 
 def noise_fields(task: Task, encoder: Encoder) -> list[int]:
-    """The number of each `noise_by` column's field. A whole number that names no column is that number."""
-    numbers = []
-    for name in column_tuple(task.noise_by):
-        if str(name) in encoder.field_names:
-            numbers.append(encoder.field_names.index(str(name)))
-        elif isinstance(name, Integral) and name not in encoder.kinds and 0 <= int(name) < encoder.n_fields:
-            numbers.append(int(name))
-        else:
-            ids = (
-                [encoder.field_names[at] for at in id_fields(encoder)]
-                if encoder.kinds
-                else encoder.field_names
-            )
-            raise ValueError(
-                f"noise_by takes id columns, which {name!r} is not. There are: {listing(ids) or 'none'}."
-            )
-    return numbers
+    allowed = id_fields(encoder) if encoder.kinds else range(encoder.n_fields)
+    return [field_number(encoder, name, "noise_by", allowed) for name in column_tuple(task.noise_by)]
+
+
+def field_number(encoder: Encoder, name: Hashable, argument: str, allowed: Sequence[int]) -> int:
+    """The field of a column. A whole number that names no column is that field."""
+    number = None
+    if str(name) in encoder.field_names:
+        number = encoder.field_names.index(str(name))
+    elif isinstance(name, Integral) and name not in encoder.kinds:
+        number = int(name)
+    if number is None or number not in allowed:
+        ids = listing([encoder.field_names[at] for at in allowed]) or "none"
+        raise ValueError(f"{argument} takes id columns, which {name!r} is not. There are: {ids}.")
+    return number

@@ -11,11 +11,10 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import from_numpy, to_numpy
-from jaxfm.data.encoder import Encoder, design
+from jaxfm.data.encoder import design
 from jaxfm.data.table import as_vector, is_table, n_rows, split_target, take_rows
 from jaxfm.io import Labelled
-from jaxfm.tasks import Task
-from jaxfm.tasks.target import Target, is_numeric, read_target
+from jaxfm.tasks.target import is_numeric, read_target
 from jaxfm.workflow.fitted import Fitted
 
 
@@ -47,18 +46,11 @@ def counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable,
 
 
 def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
-    """The design matrix and encoded target of rows to be judged."""
-    return encoded_rows(fitted.encoder, fitted.task, fitted.units, fitted.target, X, y)
-
-
-def encoded_rows(
-    encoder: Encoder, task: Task, units: Target, name: Hashable | None, X: Any, y: Any
-) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
-    """As `labelled_rows`, before there is a fit. Without `y`, the target is the column `name`."""
-    X, target, _ = separate(X, name if y is None and is_table(X) else y)
+    """The design matrix and encoded target of rows to be judged. `y` is by default the fit's column."""
+    X, target, _ = separate(X, fitted.target if y is None and is_table(X) else y)
     if not len(target):
         raise ValueError("There are no rows to evaluate.")
-    return design(encoder, X), task.encode(target, units)
+    return design(fitted.encoder, X), fitted.task.encode(target, fitted.units)
 
 
 def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
@@ -88,3 +80,14 @@ def read_key(key: Any) -> PRNGKeyArray:
     if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key, impl="threefry2x32")
     raise ValueError(f"key must be one JAX key or a whole number from 0, not {key!r}.")
+
+
+def read_rng(key: Any, *numbers: int) -> np.random.Generator:
+    """For random numbers on the host."""
+    return np.random.default_rng([*np.asarray(jax.random.key_data(read_key(key))).tolist(), *numbers])
+
+
+def read_count(k: Any) -> int:
+    if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
+        raise ValueError(f"k must be a whole number of at least 1, not {k!r}.")
+    return int(k)

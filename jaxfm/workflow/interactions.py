@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
-from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.predict import check_fitted, tail_shares
+from jaxfm.workflow.fitted import Fitted, check_fitted
+from jaxfm.workflow.predict import tail_shares
 
 Features = Int[np.ndarray, " features"]
 Pairs = Int[np.ndarray, "2 pairs"]

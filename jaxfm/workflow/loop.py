@@ -11,9 +11,19 @@ from tqdm import tqdm
 
 from jaxfm.solvers import ALS, SGD, Gibbs
 from jaxfm.solvers.problem import Draw, Problem, derive_key, without_padding
+from jaxfm.tasks import Ranking, Task
 from jaxfm.workflow.overlay import aligned
 
 Callback = Callable[[dict[str, float]], Any]
+_RANKING_PATIENCE = 3
+
+
+class Judge(NamedTuple):
+    """A figure on held-out rows, given a draw and whether it joins the posterior."""
+
+    name: str
+    sign: int  # 1 if lower is better, and else −1
+    measure: Callable[[Draw, bool], float]
 
 
 class Ending(NamedTuple):
@@ -38,7 +48,7 @@ def drive(
     resumed: Ending | None,
     thinning: int,
     loss_unit: float,
-    judge: Callable[[Draw, bool], float] | None,
+    judge: Judge | None,
     progress: bool,
     callback: Callback | None,
 ) -> Outcome:
@@ -47,7 +57,6 @@ def drive(
     Args:
         resumed: states to go on from, which are used if they have the solver's shapes.
         loss_unit: what the solver's deviance is multiplied by in the trace.
-        judge: the validation loss, given a draw and whether it joins the posterior.
     """
     run, draws, states = solver.prepare(problem), None, []
     if resumed and _shapes(resumed.states[0]) != _shapes(run.init()):
@@ -56,7 +65,7 @@ def drive(
     chains, last, sampled = 1, done + solver.steps, range(0)
     if isinstance(solver, Gibbs):
         chains, sampled = solver.chains, range(last, done + solver.warmup, -thinning)[::-1]
-    patience = solver.patience if isinstance(solver, SGD) and judge else None
+    patience = judge and patience_of(solver, problem.task)
     records: list[dict[str, float]] = []
     with tqdm(total=solver.steps * chains, desc=type(solver).__name__, disable=not progress) as bar:
         for chain in range(chains):
@@ -70,8 +79,8 @@ def drive(
                 if judge or is_kept:
                     draw = without_padding(jax.device_get(run.draw(state)), len(problem.fields))
                 if judge:
-                    losses["validation_loss"] = judge(draw, step in sampled)
-                    best = min(best, (losses["validation_loss"], step))
+                    losses[judge.name] = judge.measure(draw, step in sampled)
+                    best = min(best, (judge.sign * losses[judge.name], step))
                 if step == best[1] if patience else is_kept:
                     kept = state, step
                     draws = draws or _reserve(draw, chains * len(sampled) or 1)
@@ -91,6 +100,11 @@ def drive(
     assert draws is not None
     trace = {name: np.array([record[name] for record in records]) for name in records[0]}
     return Outcome(draws, trace, Ending(tuple(states), kept[1], problem.fingerprint()))
+
+
+def patience_of(solver: Any, task: Task) -> int | None:
+    """The steps without a gain on validation rows after which a fit stops, and keeps its best."""
+    return getattr(solver, "patience", _RANKING_PATIENCE if isinstance(task, Ranking) else None)
 
 
 def _reserve(draw: Draw, count: int) -> Draw:

@@ -101,7 +101,8 @@ class Expectations:
     def axes(self, number: int, known: Known) -> Axes:
         if (number, known) not in self._axes:
             root, held = self.root(number, known), int(not self.has_linear)
-            gain, turn = np.linalg.eigh(root.mT @ self._row_grams[:, number] @ root)
+            mean, covariance = (part[:, number] for part in self.partner_moments)
+            gain, turn = np.linalg.eigh(root.mT @ (covariance + mean[..., None] * mean[:, None]) @ root)
             inverse = np.pad(np.linalg.inv(root[:, held:] @ turn), [(0, 0), (0, 0), (held, 0)])
             self._axes[number, known] = Axes(
                 *(part.astype("f4") for part in (root @ turn, inverse, gain.clip(0)))
@@ -147,12 +148,16 @@ class Expectations:
         return self._side_terms[number, known]
 
     @cached_property
-    def _row_grams(self) -> Float[np.ndarray, "draws fields 1+rank 1+rank"]:
-        """The mean of h hᵀ over each field's rows, h = (1, Σ_others v x), as if fields were independent."""
-        assert self.counts is not None
-        shares, entries = _averaging(self.encoder, self.counts), np.bincount(self.encoder.fields, self.counts)
+    def partner_moments(
+        self,
+    ) -> tuple[Float[np.ndarray, "draws fields 1+rank"], Float[np.ndarray, "draws fields 1+rank 1+rank"]]:
+        """The mean and covariance of h = (1, Σ_others v x) in each field's rows, if fields are independent."""
+        counts = self.counts
+        if counts is None:
+            counts = self.encoder.seen / np.bincount(self.encoder.fields)[self.encoder.fields]
+        shares, entries = _averaging(self.encoder, counts), np.bincount(self.encoder.fields, counts)
         # The rows, by weight: an id column or a dense amount has an entry in each.
-        entries = entries / np.append(entries[list(self.one_hot)], self.counts).max()
+        entries = entries / np.append(entries[list(self.one_hot)], counts).max()
         # Amounts are mostly centred, so only ids add to the mean.
         mean = self._average(shares) * np.isin(np.arange(len(entries)), self.one_hot)[:, None]
 
@@ -162,7 +167,7 @@ class Expectations:
         centre = np.moveaxis(others(np.moveaxis(mean, 1, -1)), -1, 1)
         spread = np.moveaxis(others(np.moveaxis(self._covariances(shares, mean), 1, -1)), -1, 1)
         centre[..., 0], spread[..., 0], spread[..., 0, :] = 1, 0, 0
-        return spread + centre[..., None] * centre[..., None, :]
+        return centre, spread
 
     def _with_linear(self, weights: Float[np.ndarray | Array, "... k"]) -> Float[np.ndarray, "... 1+rank"]:
         return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(int(not self.has_linear), 0)])

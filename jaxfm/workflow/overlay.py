@@ -26,20 +26,25 @@ class Overlay(NamedTuple):
 
 
 def tables(
-    draws: Draw, overlay: Overlay | None, features: Int[np.ndarray, " features"], size: int = 0
+    whole: Draw,
+    overlay: Overlay | None,
+    features: Int[np.ndarray, " features"],
+    size: int = 0,
+    draws: slice = slice(None),
 ) -> Draw:
     """The draws of some features alone, on the host, padded to `size`."""
     keys = features if overlay is None else overlay.keys[features]
     padded = np.pad(keys, (0, max(size - len(keys), 0)))
 
     def rows_of(table: np.ndarray) -> np.ndarray:
+        table = table[draws]
         # A feature beyond the tables is either changed or unseen, so the row that it borrows is never read.
         return table.take(
             padded, axis=1, mode="clip", out=aligned((len(table), len(padded), *table.shape[2:]))
         )
 
-    linear, factors = (rows_of(np.asarray(table)) for table in draws.params[1:])
-    hyper: dict[str, Any] = dict(draws.hyper)
+    linear, factors = (rows_of(np.asarray(table)) for table in whole.params[1:])
+    hyper: dict[str, Any] = dict(whole.hyper)
     if has_noise := "noise_weights" in hyper:
         hyper["noise_weights"] = noise = rows_of(np.asarray(hyper["noise_weights"]))
     changed = overlay.changed if overlay else {}
@@ -47,10 +52,10 @@ def tables(
         np.flatnonzero(np.isin(keys, list(changed))) if len(keys) > len(changed) else range(len(keys))
     ):
         if (weights := changed.get(keys[place])) is not None:
-            linear[:, place], factors[:, place] = weights[:, 0], weights[:, 1:-1]
+            linear[:, place], factors[:, place] = weights[draws, 0], weights[draws, 1:-1]
             if has_noise:
-                noise[:, place] = weights[:, -1]
-    return Draw(FMParams(draws.params.bias, linear, factors), hyper)  # type: ignore[arg-type]
+                noise[:, place] = weights[draws, -1]
+    return Draw(FMParams(whole.params.bias, linear, factors), hyper)  # type: ignore[arg-type]
 
 
 def stacked(draws: Draw) -> Weights:

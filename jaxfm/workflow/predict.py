@@ -11,15 +11,16 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import design
 from jaxfm.solvers.gaussian import matmul
-from jaxfm.tasks import Binary, Ordinal, Regression, Task, metrics
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
-from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.inputs import labelled_rows
+from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
+from jaxfm.workflow.inputs import labelled_rows, read_count
+from jaxfm.workflow.ranked import trial
 
 
 def predict(fitted: Fitted, X: Any) -> Float[np.ndarray, " rows"]:
-    """E[y] for each row, averaged over the draws: a mean, or the probability of the positive label."""
+    """E[y] for each row, averaged over the draws: a mean, P(positive) or a ranking's score."""
     return _restore(fitted, _summary(fitted, X, _mean))
 
 
@@ -30,7 +31,9 @@ def predict_draws(fitted: Fitted, X: Any) -> Float[np.ndarray, "draws rows"]:
 
 def probabilities(fitted: Fitted, X: Any) -> Float[np.ndarray, "rows labels"]:
     """The probability of each of `fitted.labels`, for a binary or ordinal task."""
-    if isinstance(check_fitted(fitted).task, Regression):
+    if isinstance(check_fitted(fitted).task, Ranking):
+        raise ValueError("A ranking has scores and no probabilities: use predict or recommend.")
+    if isinstance(fitted.task, Regression):
         raise ValueError("A regression has no labels: use interval, or fit with task=Binary() or Ordinal().")
     unscaled = _finite(_summary(fitted, X, _probabilities)).T.astype(np.float64)
     return unscaled / unscaled.sum(axis=1, keepdims=True)
@@ -60,15 +63,21 @@ def interval(
     return low, high
 
 
-def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
+def evaluate(fitted: Fitted, X: Any, y: Any = None, k: int = 10, exclude: Any = None) -> dict[str, float]:
     """Figures of merit on labelled rows. `y` may name a column, and by default is the fit's target column.
 
     Returns:
         `rmse` and `mae`, except for a binary task, which has `auc`; `accuracy` and `log_loss` where there
         are labels; and for a posterior `log_density`, the mean log predictive density, and unless the task
-        is binary `coverage`, the share of rows inside their 90% interval.
+        is binary `coverage`, the share of rows inside their 90% interval. For a ranking, the means over
+        queries of `ndcg`, `recall`, `precision`, `hr`, `map` and `mrr` at `k`. Each distinct query ranks the
+        whole catalogue, less what `exclude` matches as in `recommend`; a group ranks its own rows.
     """
-    matrix, encoded = labelled_rows(check_fitted(fitted), X, y)
+    if isinstance(check_fitted(fitted).task, Ranking):
+        return trial(fitted, X, y, exclude).figures(fitted, read_count(k))
+    if exclude is not None:
+        raise ValueError("exclude is for the figures of a ranking, which need a fit with task=Ranking().")
+    matrix, encoded = labelled_rows(fitted, X, y)
     task, units = fitted.task, fitted.units
     has_density = fitted.is_posterior and _knows_noise(fitted)
     has_interval = has_density and not isinstance(task, Binary)
@@ -89,21 +98,6 @@ def evaluate(fitted: Fitted, X: Any, y: Any = None) -> dict[str, float]:
         value = standardised.astype(np.float32)
         figures["coverage"] = float(np.mean((found["ends"][0] <= value) & (value <= found["ends"][1])))
     return figures
-
-
-def check_fitted(fitted: Fitted) -> Fitted:
-    if not isinstance(fitted, Fitted):
-        raise TypeError(f"Expected the result of fit, load or from_params, not {type(fitted).__name__}.")
-    return fitted
-
-
-def check_posterior(fitted: Fitted, function: str) -> None:
-    if not check_fitted(fitted).is_posterior:
-        raise ValueError(
-            f"{function} needs a posterior, not a point estimate: fit with solver=Gibbs() or NUTS()."
-        )
-    if fitted.n_draws < 2:
-        raise ValueError(f"{function} needs more than one draw: raise the solver's draws or max_bytes.")
 
 
 def tail_shares(level: float) -> Float[np.ndarray, " 2"]:

@@ -5,27 +5,28 @@ import os
 import secrets
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import cell_text
 from jaxfm.data.encoder import from_state, to_state
+from jaxfm.data.lookup import Lookups
 from jaxfm.models.fm import FM, FMParams, Prior
-from jaxfm.solvers import ALS, NUTS, SGD, Gibbs
+from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw
-from jaxfm.tasks import Binary, Ordinal, Regression
+from jaxfm.tasks import Task
 from jaxfm.tasks.target import Target
-from jaxfm.workflow.fitted import Fitted, on_device
+from jaxfm.workflow.fitted import Fitted, check_fitted, on_device
 from jaxfm.workflow.newcomer import Newcomer
-from jaxfm.workflow.predict import check_fitted, probe_scores
+from jaxfm.workflow.predict import probe_scores
 
 FORMAT = 2
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Regression, Binary, Ordinal, Gibbs, NUTS, ALS, SGD)
-}
+_CSR = "data", "indices", "indptr"
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*get_args(Task), *get_args(Solver))}
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
@@ -41,6 +42,8 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         groups["newcomer"] = {
             name: part for name, part in fitted.newcomer._asdict().items() if part is not None
         }
+    if fitted.lookups:
+        groups["lookups"] = {name: getattr(fitted.lookups.matrix, name) for name in _CSR}
     # safetensors scrambles arrays that are not C-ordered.
     arrays = {
         f"{group}/{name}": np.asarray(array, order="C")
@@ -54,6 +57,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "solver": fitted.solver and _settings(fitted.solver),
         "units": asdict(fitted.units),
         "encoder": encoder_meta,
+        "lookups": list(fitted.lookups.columns.items()) if fitted.lookups else [],
         **{name: getattr(fitted, name) for name in ("is_posterior", "target", "n_rows", "one_hot", "chains")},
     }
     metadata = {"jaxfm": json.dumps(meta, default=_plain)}
@@ -128,10 +132,20 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     units: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in meta["units"].items()
     }
+    encoder, lookups = from_state(meta["encoder"], groups["encoder"]), None
+    if meta.get("lookups"):
+        shape = encoder.n_features, encoder.n_features + encoder.n_fields
+        matrix = csr_array(tuple(groups["lookups"][name] for name in _CSR), shape)
+        matrix.check_format()
+        columns = range(len(encoder.kinds))
+        lookups = Lookups(
+            {columns[owner]: tuple(columns[at] for at in own) for owner, own in meta["lookups"]}, matrix
+        )
     return Fitted(
         model=FM(**{**meta["model"], "prior": Prior(**meta["model"]["prior"])}),
         task=task,
-        encoder=from_state(meta["encoder"], groups["encoder"]),
+        encoder=encoder,
+        lookups=lookups,
         draws=Draw(FMParams(**groups["params"]), groups.get("hyper", {})),
         units=Target(**units),
         is_posterior=meta["is_posterior"],

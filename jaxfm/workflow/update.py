@@ -15,12 +15,11 @@ from jaxfm.data.table import is_table
 from jaxfm.data.vocabulary import distinct
 from jaxfm.tasks import Binary, Regression
 from jaxfm.workflow import absorb
-from jaxfm.workflow.fitted import Fitted, noise_fields
+from jaxfm.workflow.fitted import Fitted, check_fitted, noise_fields
 from jaxfm.workflow.inputs import counted_rows, read_key
 from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
 from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
-from jaxfm.workflow.predict import check_fitted
 
 _CHUNK = 2**19  # cells of the design rows of the draws that are moved together
 
@@ -79,7 +78,14 @@ def _with_features(fitted: Fitted, growth: Growth) -> Fitted:
     keys[keys < 0] = np.arange(old, size)
     journal = overlay.journal.renumbered(growth.positions, size, growth.encoder.n_fields)
     overlay = overlay._replace(keys=keys, journal=journal)
-    return replace(fitted, encoder=growth.encoder, counts=counts, overlay=overlay, ending=None)
+    return replace(
+        fitted,
+        encoder=growth.encoder,
+        counts=counts,
+        overlay=overlay,
+        ending=None,
+        lookups=fitted.lookups and fitted.lookups.renumbered(growth.positions, growth.encoder),
+    )
 
 
 def _learned(
@@ -162,7 +168,7 @@ def _with_rows(
     order = np.append(known, held)
     entries = absorb.entries_of(matrix, np.argsort(order)[touched.searchsorted(matrix.indices)], len(order))
 
-    theta = _weights(fitted, order % (n_features + fitted.encoder.n_fields))
+    theta = fitted.weights_of(order % (n_features + fitted.encoder.n_fields))
     runs, scale = [], np.zeros((*theta.shape[:2], classes[0][1].gain.shape[-1]), "f4")
     for end, (members, axes) in zip(
         np.cumsum([len(members) for members, _ in classes]), classes, strict=True
@@ -202,15 +208,6 @@ def _with_rows(
         _draw_noise_weights(fitted, known, theta, added, (entries.to_features @ squares[entries.row]).T, rng)
     counts[known] += added
     return replace(_with_weights(fitted, known, theta), counts=counts)
-
-
-def _weights(fitted: Fitted, columns: Features) -> Weights:
-    """Of columns of a design matrix. An unseen feature is its field's average."""
-    fields = columns - fitted.encoder.n_features
-    theta = stacked(tables(fitted.draws, fitted.overlay, np.where(fields < 0, columns, 0)))
-    theta[:, fields >= 0, :-1] = np.asarray(fitted.newcomer.mean)[:, fields[fields >= 0]]
-    theta[:, fields >= 0, -1] = 1
-    return theta
 
 
 def _draw_noise_weights(

@@ -1,0 +1,206 @@
+"""The rows of a ranking: how they are read for a fit, and how a model is judged on them."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float, Int
+from scipy.sparse import csr_array
+
+from jaxfm.data.cells import read_ids
+from jaxfm.data.columns import Id
+from jaxfm.data.encoder import Encoder, as_given, design
+from jaxfm.data.rows import Rows, keep_entries
+from jaxfm.data.table import as_vector, column_names, is_table, n_rows, read_columns, split_target
+from jaxfm.data.vocabulary import UNSEEN, distinct, vocabulary
+from jaxfm.io import Labelled
+from jaxfm.solvers.problem import Choices
+from jaxfm.tasks import Ranking, metrics
+from jaxfm.tasks.target import Target
+from jaxfm.workflow.beliefs import batches, summarise
+from jaxfm.workflow.catalogue import (
+    Catalogue,
+    Excluded,
+    distinct_queries,
+    excluding,
+    query_design,
+    read_exclude,
+)
+from jaxfm.workflow.fitted import Fitted, field_number
+from jaxfm.workflow.inputs import counted_rows, read_weights, separate
+from jaxfm.workflow.towers import score_blocks
+
+_RARE_REPEATS = 0.01
+
+
+class RankedRows(NamedTuple):
+    X: Any
+    target: pa.Array
+    name: Hashable
+    weight: Float[np.ndarray, " rows"]
+    groups: Int[np.ndarray, " rows"] | None
+
+
+def ranked_rows(task: Ranking, X: Any, y: Any, weights: Any) -> RankedRows:
+    """As `counted_rows`. A choice of strength 0 is no choice."""
+    if isinstance(weights, str):
+        X, weights = split_target(X, weights, "weights")
+    qid = X.qid if isinstance(X, Labelled) else None
+    if y is None and task.item is not None and not isinstance(X, Labelled):
+        y = np.ones(n_rows(X))
+    X, target, name = separate(X, y)
+    weight = np.ones(len(target)) if weights is None else read_weights(weights, len(target))
+    groups = None
+    if task.item is None:
+        groups = _groups(task, X, qid)[weight > 0]
+    else:
+        weight = weight * (task.encode(target, Target()) > 0)
+    X, target, _, weight = counted_rows(X, target, weight)
+    return RankedRows(X, target, name, weight, groups)
+
+
+def declared_columns(task: Ranking, X: Any, columns: Any) -> Any:
+    """`columns`, in which the item or group is an id. History is refused."""
+    kinds = columns.values() if isinstance(columns, Mapping) else [columns]
+    if any(getattr(kind, "history", ()) for kind in kinds):
+        raise ValueError(
+            "Ranking takes no Id(history=): what an id occurred with is the very label. Drop history, or add "
+            "a column of what came before each row, such as the previous item."
+        )
+    name = task.group if task.item is None else task.item
+    if (
+        not is_table(X)
+        or not isinstance(columns, Mapping | None)
+        or str(name) not in map(str, column_names(X))
+    ):
+        return columns
+    return columns if str(name) in map(str, columns or {}) else {**(columns or {}), name: Id()}
+
+
+def choices_of(encoder: Encoder, catalogue: Catalogue, matrix: csr_array) -> Choices:
+    """Split design rows into their queries and their items."""
+    own = catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]
+    chosen = _items_in(catalogue, matrix)
+    if (chosen == UNSEEN).any():
+        raise ValueError(
+            f"Row {chosen.argmin()} has no {catalogue.name!r}, so it is no choice. Drop such rows."
+        )
+    queries = keep_entries(matrix, ~catalogue.holds(encoder)[matrix.indices])
+    return Choices(
+        queries, chosen, keep_entries(catalogue.matrix, catalogue.matrix.indices < encoder.n_features), own
+    )
+
+
+class Trial(NamedTuple):
+    """Held-out choices, by distinct query. An item that the model lacks is numbered past the catalogue."""
+
+    catalogue: Catalogue
+    queries: csr_array
+    relevant: csr_array
+    excluded: Excluded | None
+
+    def figures(self, fitted: Fitted, k: int) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for rows, block in score_blocks(fitted, self.queries, self.catalogue, self.excluded):
+            scores, relevant = np.asarray(block)[: len(rows), : len(self.catalogue.ids)], self.relevant[rows]
+            last = max(scores.shape[1] - k, 0)
+            least = np.maximum(np.partition(scores, last)[:, last, None], np.finfo("f4").min)
+            query, item = np.divmod(np.flatnonzero(scores >= least), scores.shape[1])
+            gain = relevant[query, item].astype(float) if len(query) else np.zeros(0)
+            owners = relevant.nonzero()[0], np.ones(relevant.nnz)
+            for name, values in metrics.ranking_figures(
+                query, scores[query, item], gain, owners, len(rows), k
+            ).items():
+                totals[name] = totals.get(name, 0) + float(values.sum()) / self.queries.shape[0]
+        return totals
+
+
+class GroupTrial(NamedTuple):
+    matrix: csr_array
+    gain: Float[np.ndarray, " rows"]
+    groups: Int[np.ndarray, " rows"]
+
+    def figures(self, fitted: Fitted, k: int) -> dict[str, float]:
+        score = summarise(fitted, batches(fitted, self.matrix), _scores)
+        relevant = self.groups[self.gain > 0], self.gain[self.gain > 0]
+        found = metrics.ranking_figures(self.groups, score, self.gain, relevant, self.groups.max() + 1, k)
+        return {name: float(values.mean()) for name, values in found.items()}
+
+
+def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
+    """What `evaluate` judges a ranking on."""
+    task, encoder = fitted.task, fitted.encoder
+    assert isinstance(task, Ranking)
+    is_named = is_table(X) and (task.item is None or str(fitted.target) in map(str, column_names(X)))
+    X, target, name, _, groups = ranked_rows(task, X, fitted.target if y is None and is_named else y, None)
+    if not len(target):
+        raise ValueError("There are no rows to evaluate.")
+    if groups is not None:
+        if exclude is not None:
+            raise ValueError("Ranking(group=) ranks the rows that it is given, so it takes no exclude.")
+        return GroupTrial(design(encoder, X), task.encode(target, Target()).clip(0), groups)
+    catalogue = fitted.catalogue(field_number(encoder, task.item, "item", fitted.one_hot))
+    if catalogue.columns and not isinstance(X, Rows):
+        cells = read_ids(read_columns(as_given(encoder, X), [catalogue.name])[0], catalogue.name)
+        items = catalogue.find(cells)
+        items = np.where(items == UNSEEN, len(catalogue.ids) + 1 + vocabulary(cells).find(cells), items)
+    else:
+        items = _items_in(catalogue, design(encoder, X)) % (len(catalogue.ids) + 1)
+    matrix, excluded = query_design(encoder, catalogue, X), read_exclude(encoder, catalogue, X, exclude, name)
+    first, query = distinct_queries(encoder, catalogue, X, matrix, [excluded.keys] if excluded else [])
+    shape = len(first), max(items.max() + 1, len(catalogue.ids))
+    relevant = csr_array((np.ones(len(query), bool), (query, items)), shape)
+    return Trial(catalogue, matrix[first], relevant, excluded and excluded.take(first))
+
+
+def without_seen(fitted: Fitted, held_out: Trial, training: Choices) -> Trial:
+    """If validation hardly ever repeats an id's training items, those are no candidates for that id."""
+    n_items, n_features, fields = (
+        len(held_out.catalogue.ids),
+        fitted.encoder.n_features,
+        fitted.encoder.fields,
+    )
+    query, item = held_out.relevant[:, :n_items].nonzero()
+    best, least = None, _RARE_REPEATS * len(query)
+    for field in set(fitted.one_hot) - {held_out.catalogue.field}:
+        is_own = np.append(fields == field, np.zeros(fitted.encoder.n_fields, bool)) * np.arange(
+            1, n_features + fitted.encoder.n_fields + 1
+        )
+        keys, own = (
+            (matrix @ is_own[: matrix.shape[1]]).astype(int)
+            for matrix in (held_out.queries, training.queries)
+        )
+        excluded = excluding(keys, own[own > 0], training.chosen[own > 0], n_items)
+        repeats = np.isin(keys[query] * n_items + item, distinct(own * n_items + training.chosen)).sum()
+        if excluded.items.nnz and repeats <= least:
+            best, least = excluded, repeats
+    return held_out._replace(excluded=best)
+
+
+def _items_in(catalogue: Catalogue, matrix: csr_array) -> Int[np.ndarray, " rows"]:
+    number = np.zeros(catalogue.matrix.shape[1])
+    number[catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]] = np.arange(len(catalogue.ids)) + 1
+    return (matrix @ number[: matrix.shape[1]]).astype(np.int32) - 1
+
+
+def _groups(task: Ranking, X: Any, qid: Any) -> Int[np.ndarray, " rows"]:
+    if qid is not None:
+        cells = as_vector(qid)
+    elif is_table(X):
+        cells = split_target(X, task.group, "group")[1]
+    else:
+        raise ValueError(
+            "A matrix has no column of groups: pass a libsvm file with qid:, as jaxfm.io.read returns it, or "
+            "jaxfm.io.Labelled(X, y, qid=groups)."
+        )
+    ids = read_ids(as_vector(cells), "group")
+    if len(ids) != n_rows(X) or ids.null_count:
+        raise ValueError(
+            f"Each of the {n_rows(X):,} rows needs a group, but only {len(ids) - ids.null_count:,} are given."
+        )
+    return vocabulary(ids).find(ids).astype(np.int64)
+
+
+def _scores(task: Any, belief: Any, y: Any, settings: None) -> Any:
+    return belief.score.mean(0)

@@ -1,0 +1,95 @@
+"""The model, task and solver of a fit: their defaults, and which go together."""
+
+import os
+from dataclasses import replace
+from typing import Any, get_args
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxfm.data.encoder import Encoder
+from jaxfm.models.fm import FM
+from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
+from jaxfm.tasks.target import distinct, refuse_one_label
+
+
+def check_values(model: Any, task: Any, solver: Any, validation: Any, callback: Any) -> None:
+    for name, value, kinds in (
+        ("model", model, (FM,)),
+        ("task", task, get_args(Task)),
+        ("solver", solver, get_args(Solver)),
+    ):
+        if value is not None and not isinstance(value, kinds):
+            choices = " or ".join(f"jaxfm.{kind.__name__}()" for kind in kinds)
+            raise TypeError(f"{name} must be {choices}, not {value!r}.")
+    if task is not None and solver is not None:
+        settle(model, task, solver)
+    if isinstance(solver, NUTS) and (validation is not None or callback is not None):
+        raise ValueError(
+            "NUTS takes no validation or callback, as NumPyro drives it. Call evaluate afterwards."
+        )
+    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
+        raise TypeError("validation must be a pair (X, y), where y may name a column.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one dict, not {callback!r}.")
+
+
+def default_task(target: pa.Array) -> Task:
+    n_labels = len(pc.unique(target))
+    if n_labels == 1 and len(target) > 1:
+        refuse_one_label(tuple(distinct(target)), "To regress on a constant, pass task=Regression().")
+    return Binary() if n_labels == 2 else Regression()
+
+
+def settle(
+    model: FM, task: Task, solver: Solver | None, is_one_id: bool = True, has_lookups: bool = False
+) -> tuple[Task, Solver]:
+    """The task and solver with their defaults filled in, if they go together.
+
+    Args:
+        is_one_id, has_lookups: whether a ranking's query is one id, and its items have columns of their own.
+    """
+    possible: list[type[Solver]] = [Gibbs, NUTS, ALS, SGD]
+    reason = ""
+    if isinstance(task, Ranking):
+        possible = [SGD, ALS] if has_lookups else [ALS, SGD]
+        if task.item is None or task.loss in ("softmax", "bpr") or not model.rank:
+            possible = [SGD]
+        elif task.loss == "squared":
+            possible = [ALS]
+        if not is_one_id and ALS in possible:
+            possible.remove(ALS)
+            reason = " ALS ranks items for one id column, and no other query columns."
+    refused = {
+        ALS: isinstance(task, Ordinal) or task.noise_by or task == Binary("logit"),
+        SGD: task.noise_by,
+        Gibbs: task == Binary("logit"),
+    }
+    possible = [kind for kind in possible if not refused.get(kind)]
+    if solver is None and possible:
+        solver = SGD() if SGD in possible and possible[0] is NUTS else possible[0]()
+    if solver is None or type(solver) not in possible:
+        names = ", ".join(sorted(kind.__name__ for kind in possible)) or "none"
+        name = "No solver can" if solver is None else f"{type(solver).__name__} cannot"
+        raise ValueError(f"{name} fit {task!r}.{reason} These solvers can: {names}.")
+    if isinstance(task, Binary) and task.link is None:
+        task = Binary("logit" if isinstance(solver, SGD) else "probit")
+    if isinstance(task, Ranking) and task.loss is None:
+        task = replace(
+            task, loss="squared" if isinstance(solver, ALS) else "bpr" if task.item is None else "softmax"
+        )
+    return task, solver
+
+
+def check_size(model: FM, coder: Encoder) -> None:
+    """A solver holds about six copies of the weights, and some dozens of k × k matrices for each field."""
+    k = model.rank + 1
+    needed = 4 * (6 * coder.n_features * k + 24 * (coder.n_fields + 1) * k**2)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**38
+    if needed > memory:
+        raise MemoryError(
+            f"Fitting {coder.n_features:,} features at rank {model.rank:,} needs about "
+            f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
+            "Lower FM(rank=), or use fewer features."
+        )

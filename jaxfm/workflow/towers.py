@@ -1,0 +1,234 @@
+"""Every query's score of every item, a block of queries at a time.
+
+An FM pools a query's features and an item's apart, so a block is one matrix product for each draw.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+from scipy.sparse import csr_array
+
+from jaxfm.backend import costs
+from jaxfm.data.packed import round_up
+from jaxfm.data.vocabulary import distinct
+from jaxfm.models.fm import FM
+from jaxfm.solvers.gaussian import matmul
+from jaxfm.tasks import Binary, Ordinal, Task
+from jaxfm.tasks.belief import Belief
+from jaxfm.workflow.absorb import entries_of, pooled
+from jaxfm.workflow.beliefs import batches, summarise
+from jaxfm.workflow.catalogue import Catalogue, Excluded, every_pair
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.overlay import aligned
+
+_HOST_CELLS, _PAIRS = 2**22, 2**18
+Block = tuple[Int[np.ndarray, " rows"], Float[Array, "queries items"]]
+
+
+class Tower(NamedTuple):
+    """Some rows' part in a score. Padding scores minus infinity."""
+
+    score: Float[Array, "draws rows"]  # by themselves
+    factors: Float[Array, "draws rows rank"]
+    noise: Float[Array, "draws rows"]  # their factor on a latent's variance
+
+
+def score_blocks(
+    fitted: Fitted,
+    queries: csr_array,
+    catalogue: Catalogue,
+    excluded: Excluded | None,
+    rng: np.random.Generator | None = None,
+) -> Iterator[Block]:
+    """Some queries' numbers and their scores, which `as_predictions` restores. Both axes are padded.
+
+    With `rng`, each query is scored under one random draw, and its unseen features are drawn too.
+    """
+    n_queries, size = queries.shape[0], round_up(len(catalogue.ids), least=16, steps=16)
+    most = max(round_up(8 * costs().chunk_bytes // (4 * size), steps=1) // 2, 16)
+    is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None)
+
+    def mask(rows: np.ndarray, height: int) -> Bool[np.ndarray, "queries items"] | None:
+        return excluded and excluded.mask(rows, (height, size))
+
+    for rows in _runs(np.flatnonzero(is_paired), max(_PAIRS // size, 1)):
+        scores = np.full((_height(len(rows), most=_PAIRS // size), size), -np.inf, "f4")
+        found = summarise(
+            fitted,
+            batches(fitted, every_pair(queries[rows], catalogue.matrix)),
+            _pair_scores,
+            None if _is_linked(fitted) else (),
+        )
+        scores[: len(rows), : len(catalogue.ids)] = found.reshape(len(rows), -1)
+        yield (
+            rows,
+            jax.device_put(
+                scores if excluded is None else np.where(mask(rows, len(scores)), -np.inf, scores)
+            ),
+        )
+    if is_paired.all():
+        return
+    items, hyper = _item_tower(fitted, catalogue, size), fitted.draws.hyper
+    link = (
+        (fitted.plain_task if _is_linked(fitted) else None),
+        hyper.get("cutpoints"),
+        fitted.units.standard_levels(),
+    )
+    most = min(most, max(round_up(_HOST_CELLS // (fitted.n_draws * (fitted.model.rank + 2)), steps=1), 16))
+    groups = [(np.flatnonzero(~is_paired), slice(0, fitted.n_draws))]
+    if rng:
+        drawn = rng.integers(fitted.n_draws, size=n_queries)
+        groups = [(np.flatnonzero(drawn == draw), slice(draw, draw + 1)) for draw in distinct(drawn).tolist()]
+    for members, draws in groups:
+        height = _height(len(members), most)
+        for rows in _runs(members, height):
+            own = tower(fitted, queries[rows], height, draws, rng)
+            own.score[:] += np.asarray(fitted.draws.params.bias)[draws, None]
+            yield rows, _block(*link, own, items, draws.start, mask(rows, height))
+
+
+def as_predictions(fitted: Fitted, scores: Float[np.ndarray, "queries k"]) -> Float[np.ndarray, "queries k"]:
+    """In the target's units, before any clipping."""
+    if isinstance(fitted.task, Binary | Ordinal) and not _is_linked(fitted):
+        flat = np.pad(scores.ravel(), (0, round_up(scores.size, least=1024, steps=1) - scores.size))
+        linked = _link(
+            fitted.plain_task,
+            flat[None],
+            1.0,
+            fitted.draws.hyper.get("cutpoints"),
+            fitted.units.standard_levels(),
+        )
+        scores = np.where(scores > -np.inf, np.asarray(linked)[: scores.size].reshape(scores.shape), -np.inf)
+    return fitted.units.shift + fitted.units.scale * scores.astype(np.float64)
+
+
+def tower(
+    fitted: Fitted,
+    matrix: csr_array,
+    size: int,
+    draws: slice = slice(None),
+    rng: np.random.Generator | None = None,
+) -> Any:
+    """A `Tower` of `size` rows on the host."""
+    n_draws, rank = len(range(fitted.n_draws)[draws]), fitted.model.rank
+    score, factors, noise = (aligned((n_draws, size, *last)) for last in ((), (rank,), ()))
+    score[:, matrix.shape[0] :], factors[:, matrix.shape[0] :], noise[:] = -np.inf, 0, 1
+    step = max(_HOST_CELLS * matrix.shape[0] // (fitted.n_draws * (rank + 2) * matrix.nnz + 1), 1)
+    for first in range(0, matrix.shape[0], step):
+        part = matrix[first : first + step] if step < matrix.shape[0] else matrix
+        rows, theta = slice(first, first + part.shape[0]), fitted.weights_of(part.indices, draws)
+        if rng:
+            unseen = np.flatnonzero(part.indices >= fitted.encoder.n_features)
+            theta[0, unseen, :-1] += _newcomer_noise(fitted, draws.start, part.indices[unseen], rng)
+        entries = entries_of(part, np.arange(part.nnz), part.nnz)
+        own, sums = pooled(entries, theta[..., :-1].swapaxes(0, 1))[:2]
+        score[:, rows], factors[:, rows] = own.T, sums.swapaxes(0, 1)
+        if fitted.task.noise_by:
+            noise[:, rows] = np.exp(entries.to_rows @ -np.log(theta[..., -1].T)).T
+    if not np.isfinite(score[:, : matrix.shape[0]]).all():
+        raise FloatingPointError("A score overflows: some values are too large for float32.")
+    return Tower._make((score, factors, noise))
+
+
+def _newcomer_noise(
+    fitted: Fitted, draw: int, columns: Int[np.ndarray, " n"], rng: np.random.Generator
+) -> Float[np.ndarray, "n 1+rank"]:
+    fields, noise = columns - fitted.encoder.n_features, np.zeros((len(columns), fitted.model.rank + 1))
+    for field in distinct(fields):
+        covariance = np.asarray(fitted.newcomer.covariance)[draw, field]
+        noise[fields == field] = rng.multivariate_normal(
+            noise[0] * 0, covariance, np.sum(fields == field), check_valid="ignore"
+        )
+    return noise
+
+
+def _item_tower(fitted: Fitted, catalogue: Catalogue, size: int) -> Tower:
+    def build() -> Tower:
+        return jax.device_put(tower(fitted, catalogue.matrix, size))
+
+    return (
+        fitted.remembered(("tower", catalogue.field), build)
+        if catalogue is fitted.catalogue(catalogue.field)
+        else build()
+    )
+
+
+def _is_linked(fitted: Fitted) -> bool:
+    """Whether the link must be applied to every pair. Otherwise it keeps their order, and can wait."""
+    return isinstance(fitted.task, Binary | Ordinal) and fitted.is_posterior
+
+
+def _needs_pairs(fitted: Fitted, queries: csr_array, catalogue: Catalogue) -> Bool[np.ndarray, " queries"]:
+    """The doubt of an unseen feature flattens a probability, and does not split into a query's and an item's."""
+    n_features = fitted.encoder.n_features
+    needs = np.full(queries.shape[0], not isinstance(fitted.model, FM))
+    if _is_linked(fitted):
+        needs[
+            queries.indptr.searchsorted(np.flatnonzero(queries.indices >= n_features), side="right") - 1
+        ] = True
+        needs |= (catalogue.matrix.indices >= n_features).any()
+    return needs
+
+
+def _height(count: int, most: int) -> int:
+    """One of a few sizes."""
+    height = 1
+    while height < count:
+        height *= 8
+    return max(min(height, most), 1)
+
+
+def _runs(rows: Int[np.ndarray, " rows"], size: int) -> list[Int[np.ndarray, " run"]]:
+    return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+
+def _pair_scores(task: Task, belief: Belief, y: Array, unlinked: tuple | None) -> Float[Array, " rows"]:
+    return (task.mean(belief) if unlinked is None else belief.score).mean(0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _link(
+    task: Task,
+    score: Float[Array, "1 rows"],
+    noise: Array,
+    cutpoints: Float[Array, "1 cuts"] | None,
+    levels: Array,
+) -> Float[Array, " rows"]:
+    return task.mean(Belief(score, jnp.zeros((), "f4"), noise, cutpoints, levels))[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def _block(
+    task: Task | None,
+    cutpoints: Float[Array, "draws cuts"] | None,
+    levels: Float[Array, " levels"],
+    queries: Tower,
+    items: Tower,
+    first_draw: Int[Array, ""],
+    is_excluded: Bool[Array, "queries items"] | None,
+) -> Float[Array, "queries items"]:
+    n_draws = len(queries.score)
+
+    def under(draw: Int[Array, ""]) -> Float[Array, "queries items"]:
+        query = jax.tree.map(lambda part: part[draw], queries)
+        item = jax.tree.map(lambda part: part[first_draw + draw if len(part) > 1 else 0], items)
+        score = query.score[:, None] + item.score + matmul(query.factors, item.factors.T)
+        if task is None:
+            return score
+        cuts = None if cutpoints is None else cutpoints[first_draw + draw][None]
+        noise = jnp.outer(query.noise, item.noise).reshape(1, -1)
+        linked = _link(task, score.reshape(1, -1), noise, cuts, levels).reshape(score.shape)
+        return jnp.where(score > -jnp.inf, linked, -jnp.inf)
+
+    if n_draws == 1:
+        scores = under(0)
+    else:
+        zeros = jnp.zeros((queries.score.shape[1], items.score.shape[1]), "f4")
+        scores = lax.fori_loop(0, n_draws, lambda draw, total: total + under(draw) / n_draws, zeros)
+    return scores if is_excluded is None else jnp.where(is_excluded, -jnp.inf, scores)
