@@ -43,7 +43,7 @@ class Lookups(NamedTuple):
 
 
 def find_lookups(encoder: Encoder, matrix: csr_array, apart: Sequence[Hashable] = ()) -> Lookups | None:
-    """An id determines a column if rows that share the id agree in it, too often for luck, unless it is `apart`."""
+    """An id determines a column not `apart` if rows that share the id agree in it, too often for luck."""
     names = list(encoder.kinds)
     is_open = np.ones(len(names), bool)
     is_open[[names.index(name) for name in match_names(apart, names, "which context names")]] = False

@@ -155,13 +155,13 @@ def score_chunk(weights_of: Callable[[Int[Array, "..."]], Weights], chunk: Packe
     if index.shape[-1] == 2 and chunk.head is None:
         # A user and an item are the commonest row, and their one product is half the work of pooling.
         (w, v), (other_w, other_v) = weights_of(index[:, 0]), weights_of(index[:, 1])
-        return value[:, 0] * (w + value[:, 1] * _dot(v, other_v)) + value[:, 1] * other_w
+        return value[:, 0] * (w + value[:, 1] * dot(v, other_v)) + value[:, 1] * other_w
     return total(join(pool(*weights_of(index), value), chunk.head))
 
 
 def total(pooled: Pool) -> Float[Array, "*rows"]:
     """The score of a pool, without the bias."""
-    return pooled.own + 0.5 * _dot(pooled.factors, pooled.factors)
+    return pooled.own + 0.5 * dot(pooled.factors, pooled.factors)
 
 
 def join(pooled: Sums, head: Int[ArrayLike, " slots"] | None) -> Sums:
@@ -171,7 +171,7 @@ def join(pooled: Sums, head: Int[ArrayLike, " slots"] | None) -> Sums:
     return jax.tree.map(lambda part: jax.ops.segment_sum(part, head, len(part)), pooled)
 
 
-def _dot(one: Float[Array, "*rows rank"], other: Float[Array, "*rows rank"]) -> Float[Array, "*rows"]:
+def dot(one: Float[Array, "*rows rank"], other: Float[Array, "*rows rank"]) -> Float[Array, "*rows"]:
     """On a CPU, XLA sums a short last axis faster as a product with ones."""
     product = one * other
     return jnp.matmul(product, jnp.ones(product.shape[-1], product.dtype), precision="highest")

@@ -16,7 +16,6 @@ from jaxfm.solvers.sweep import take
 from jaxfm.tasks import Ranking
 
 RIVALS = {"softmax": 128, "bpr": 32}
-POWER = {"softmax": 0.5, "bpr": 0.0}
 PARTNERS = 8  # of each row of a group
 RUN = 16  # rows of a group that stay together
 
@@ -48,14 +47,17 @@ class Spans(NamedTuple):
     slot: Int[Array, "*batches slots"]  # of the batch's nth row
 
 
+def rival_chances(task: Ranking, popularity: Float[np.ndarray, " items"]) -> Float[np.ndarray, " items"]:
+    """Popular items make most of a softmax's sum. Those without rows are no rivals: nobody could choose them."""
+    chance = np.sqrt(popularity, dtype=float) if task.loss == "softmax" else np.sign(popularity, dtype=float)
+    return chance / chance.sum()
+
+
 def make_shelf(
     task: Ranking, choices: Choices, weight: Float[np.ndarray, " rows"], n_batches: int, size: int
 ) -> Shelf:
-    """Items without rows are never rivals: nobody had the chance to choose them."""
     n_items, n_rivals = choices.items.shape[0], RIVALS[str(task.loss)]
-    popularity = np.bincount(choices.chosen, weight, n_items)
-    chance = np.where(popularity > 0, popularity ** POWER[str(task.loss)], 0)
-    chance /= chance.sum()
+    chance = rival_chances(task, np.bincount(choices.chosen, weight, n_items))
     times = np.bincount(choices.chosen, minlength=n_items) + n_batches * n_rivals * chance
     held = np.bincount(choices.items.indices, np.repeat(times, np.diff(choices.items.indptr)), size)
     spare = (0, round_up(n_items, least=64) - n_items)

@@ -1,76 +1,43 @@
-"""ALS for a ranking of items by one query id (Hu, Koren and Volinsky 2008). It minimises
+"""ALS for a ranking of items by one query id (Hu, Koren and Volinsky 2008). With score = <v_query, v_item>:
 
-    Σ_chosen confidence · (1 − score)² + unobserved · Σ_all score² + Σ penalty · θ²
+    Σ_chosen confidence · (1 − score)² + unobserved · Σ_all score² + Σ penalty · |v|²
 
-The sum over all pairs adds the same matrix to every id's Gram matrix, so a sweep costs only the chosen pairs.
+The sum over all pairs adds one matrix to every id's Gram matrix, so a sweep costs only the chosen pairs. That
+shared part dominates, so one preconditioned step with an exact line search does nearly as well as a solve.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models.fm import FMParams, dot
 from jaxfm.solvers import penalty, side, side_penalty, sweep
-from jaxfm.solvers.gaussian import draw_gaussian, matmul
+from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.penalty import L2, Penalty, Usage
+from jaxfm.solvers.plan import Plan, Tiles
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
-from jaxfm.solvers.sweep import Block, Training
+from jaxfm.solvers.sweep import take
 from jaxfm.tasks.ranking import confidence
 
-K = dict(ratio=5.0, l2=0.4, linear=False, over=0.0)
+SWEEPS = 8  # by default
+_RATIO = 12.0  # of the weight on all pairs to that on the chosen ones
+Table = Float[Array, "features rank"]
 
 
 class Data(NamedTuple):
-    training: Training
+    plan: Plan
+    weight: Float[Array, "tiles tile"]
     usage: Usage
     side: side.Layout | None
     unobserved: Float[Array, ""]
-
-
-def prepare(problem: Problem, l2: L2) -> Run:
-    pairs, model = _distinct_pairs(problem), problem.model
-    usage, params = penalty.usage(pairs), pairs.first_params()
-    sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)
-    used = sizes[sizes > 0]
-    unobserved = K["ratio"] * pairs.weight.sum() / used.prod()
-    first = penalty.first_penalty(replace(pairs, start=None), problem.task, usage, l2)
-    if l2 is None:
-        # The share of a singular value of the normalised matrix of choices that chance alone would give.
-        noise = np.sqrt(used / len(pairs.y)).sum()
-        per_row = K["l2"] * min(noise, 1) / (1 + K["ratio"]) * pairs.weight.mean() ** 0
-        flat = per_row * unobserved * used.prod() / np.maximum(sizes, 1)
-        first = first._replace(
-            flat=filled(first.flat.shape, flat[:, None]), per_row=filled(first.flat.shape, per_row)
-        )
-    layout = side.lay_out(pairs, len(params.linear))
-    data = Data(
-        sweep.lay_out(replace(pairs, model=replace(model, linear=model.linear and K["linear"])))[0],
-        usage,
-        layout,
-        filled((), unobserved),
-    )
-    state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, model))
-
-    def as_draw(state: State) -> Draw:
-        own = {
-            "unobserved": data.unobserved,
-            "penalty": jnp.stack([first.flat[:, -1], first.per_row[:, -1]], 1),
-        }
-        return Draw(state.params, own | side_penalty.hyper(model, state.side))
-
-    return Run(
-        lambda: state,
-        partial(step, replace(model, linear=model.linear and K["linear"]), K["over"]),
-        data,
-        as_draw,
-    )
 
 
 class State(NamedTuple):
@@ -80,45 +47,129 @@ class State(NamedTuple):
     side: side_penalty.SideFit | None
 
 
-@partial(jax.jit, static_argnums=0)
-def step(model: FM, over, key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
-    (packed, plan, y, weight), usage, layout, unobserved = data
+def prepare(problem: Problem, l2: L2) -> Run:
+    pairs, model = _distinct_pairs(problem), problem.model
+    usage, params = penalty.usage(pairs), pairs.first_params()
+    sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)
+    used = sizes[sizes > 0]
+    unobserved = _RATIO * pairs.weight.sum() / used.prod()
+    first = penalty.first_penalty(pairs, problem.task, usage, l2)
+    if l2 is None:
+        # The penalty shrinks each singular value of the normalised matrix of choices by a like amount, and
+        # `noise` is the largest that chance alone would give.
+        noise = min(np.sqrt(used / problem.weight.sum()).sum(), 0.6)
+        per_row = 1.3 * noise**2 / (1 + _RATIO)
+        flat = per_row * unobserved * used.prod() / np.maximum(sizes, 1)[:, None]
+        first = first._replace(flat=filled(first.flat.shape, flat), per_row=filled(first.flat.shape, per_row))
+    training, layout = sweep.lay_out(pairs)[0], side.lay_out(pairs, len(params.linear))
+    tiles = training.plan.tiles
+    weight = jax.device_put(np.asarray(training.weight)[np.asarray(tiles.slot)] * np.asarray(tiles.value))
+    data = Data(training.plan, weight, usage, layout, filled((), unobserved))
+    params = params._replace(bias=filled(()), linear=filled(len(params.linear)))
+    state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, model))
+    settings = {
+        "unobserved": data.unobserved,
+        "penalty": np.stack([np.asarray(part)[:, -1] for part in first[:2]], 1),
+    }
+    return Run(
+        lambda: state,
+        step,
+        data,
+        lambda state: Draw(state.params, settings | side_penalty.hyper(model, state.side)),
+    )
+
+
+@jax.jit
+def step(key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
+    """One sweep. Its figures, for each unit of confidence, are those of the state that it was given."""
+    plan, _, usage, layout, unobserved = data
     params = lax.cond(
         state.sweeps == 0, partial(penalty.scatter, key, state.penalty, usage), lambda p: p, state.params
     )
-    working, prior, centre = jnp.stack([y, weight], axis=1), state.penalty, state.side and state.side.centre
-    free = slice(int(not model.linear), None)
+    flat, per_row = (part[:, -1] for part in state.penalty[:2])
+    l2, mass = (flat[usage.fields] + per_row[usage.fields] * usage.mass)[:, None], usage.mass[:, None]
+    pull = flat[usage.fields, None] * state.side.centre[:, 1:] if state.side else 0
 
-    def visit(stage: Int[Array, ""], params: FMParams) -> FMParams:
-        is_partner = (usage.mass > 0) & (usage.fields != sweep.pick(plan.stages.field, stage))
-        h = (is_partner[:, None] * jnp.column_stack([jnp.ones_like(params.linear), params.factors]))[:, free]
-        scale = unobserved * sweep.pick(plan.stages.has_rows, stage)
-        all_gram, all_moment = scale * matmul(h.T, h), -scale * matmul(params.linear, h)
+    def visit(stage: Int[Array, ""], carry: tuple[Table, Array]) -> tuple[Table, Array]:
+        (factors, loss), field = carry, sweep.pick(plan.stages.field, stage)
+        is_own = (usage.fields == field)[:, None] & (mass > 0)
+        partners = jnp.where(is_own | (mass == 0), 0, factors)
+        shared, typical = (
+            matmul(unobserved * partners.T, partners),
+            matmul(usage.mass / usage.total_weight * partners.T, partners),
+        )
+        identity = np.eye(len(shared), dtype="f4")
+        axes, gain = _common_axes(shared + flat[field] * identity, typical + per_row[field] * identity)
 
-        def solve(block: Block, params: FMParams) -> FMParams:
-            theta = sweep.read(model, params, block)
-            gram, moment = sweep.gather_evidence(model, plan, working, params, None, block)
-            fields = usage.fields[block.features]
-            l2 = prior.of(fields, usage.mass[block.features])[:, free]
-            if centre is not None:
-                moment += (prior.flat[fields] * centre[block.features])[:, free]
-            precision = gram + all_gram + np.eye(theta.shape[1], dtype="f4") * (l2[:, None] + 1e-6)
-            solved = draw_gaussian(
-                precision,
-                moment + all_moment,
-                theta,
-                jnp.zeros((2, 1), "f4"),
-                jnp.where(state.sweeps > 1, over, 0),
-                plan.rounding,
-            )
-            return sweep.write(model, params, block, solved)
+        own = jnp.where(is_own, factors, 0)
+        chosen, squares = _over_chosen(_slope, data, stage, factors, own)
+        everywhere = matmul(own, shared)
+        downhill = jnp.where(is_own, pull - chosen - everywhere - l2 * own, 0)
+        direction = matmul(matmul(downhill, axes) / (1 + mass * gain), axes.T)
+        curvature = _over_chosen(_curvature, data, stage, factors, direction)
+        curvature += dot(direction, matmul(direction, shared) + l2 * direction)
+        length = dot(downhill, direction) / (curvature + 1e-30)
+        loss = jnp.where(stage == 0, squares.sum() + (own * everywhere).sum(), loss)
+        return factors + length[:, None] * direction, loss
 
-        return sweep.over_blocks(plan, params, stage, solve, params)
-
-    params, fit = lax.fori_loop(0, plan.n_stages, visit, params), state.side
+    # Stages without rows come after the two that have them.
+    factors, loss = lax.fori_loop(0, 2, visit, (params.factors, jnp.zeros((), "f4")))
+    size = state.penalty.size(params, usage.fields, usage.mass, state.side and state.side.centre).sum()
+    params, fit = params._replace(factors=factors), state.side
     if layout and fit:
-        fit, params = side_penalty.refit(layout, fit, params, prior, usage, jnp.ones(()))
-    return State(params, prior, state.sweeps + 1, fit), {"loss": params.factors[0, 0]}
+        fit, params = side_penalty.refit(layout, fit, params, state.penalty, usage, jnp.ones((), "f4"))
+    figures = {"loss": loss / usage.total_weight, "objective": (loss + size) / usage.total_weight}
+    return State(params, state.penalty, state.sweeps + 1, fit), figures
+
+
+def _slope(
+    weight: Float[Array, "chunk tile"],
+    partners: Float[Array, "chunk tile rank"],
+    own: Float[Array, "chunk rank"],
+) -> tuple[Array, Array]:
+    """Half the gradient of the chosen pairs' loss, and that loss."""
+    error = jnp.einsum("ctr,cr->ct", partners, own, precision="highest") - 1
+    return jnp.einsum("ctr,ct->cr", partners, weight * error, precision="highest"), dot(weight * error, error)
+
+
+def _curvature(
+    weight: Float[Array, "chunk tile"],
+    partners: Float[Array, "chunk tile rank"],
+    direction: Float[Array, "chunk rank"],
+) -> Array:
+    return dot(weight, dot(partners, direction[:, None]) ** 2)
+
+
+def _over_chosen(
+    of_tiles: Callable[[Array, Array, Array], Any],
+    data: Data,
+    stage: Int[Array, ""],
+    factors: Table,
+    own: Table,
+) -> Any:
+    """Sum a function of each tile's confidences, partners and row of `own` by the ids of a stage."""
+    plan = replace(data.plan, tiles=data.plan.tiles._replace(value=data.weight))
+
+    def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], sums: Any) -> Any:
+        assert tiles.partners is not None
+        owner, partners = take(plan.order, tiles.position), take(factors, tiles.partners.index[..., 0])
+        parts = of_tiles(tiles.value * is_inside[:, None], partners, take(own, owner))
+        return jax.tree.map(
+            lambda whole, part: whole.at[owner].add(part, mode="promise_in_bounds"), sums, parts
+        )
+
+    shapes = jax.eval_shape(of_tiles, own[:, :1], own[:, None], own)
+    return sweep.over_chunks(plan, *sweep.tiles_of(plan, stage), add, jax.tree.map(jnp.zeros_like, shapes))
+
+
+def _common_axes(
+    base: Float[Array, "rank rank"], each: Float[Array, "rank rank"]
+) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
+    """W and g such that (base + n · each)⁻¹ = W diag(1 / (1 + n g)) Wᵀ."""
+    squares, turn = jnp.linalg.eigh(base)
+    root = turn * lax.rsqrt(jnp.maximum(squares, 1e-6 * squares[-1] + 1e-20))
+    gain, turn = jnp.linalg.eigh(matmul(root.T, matmul(each, root)))
+    return matmul(root, turn), jnp.maximum(gain, 0)
 
 
 def _distinct_pairs(problem: Problem) -> Problem:

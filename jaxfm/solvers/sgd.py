@@ -21,8 +21,6 @@ from jaxfm.solvers.rowwise import Touched
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, ordinal, plain
 from jaxfm.tasks.ranking import confidence
 
-K = dict(rate=0.4, len=4, curv=1.0)
-
 
 @dataclass(frozen=True)
 class SGD:
@@ -81,7 +79,7 @@ class SGD:
         # Logits run about twice as large as probits and standardised targets. The accumulators start at one
         # row's unit gradient, so that a rare feature's first step follows the size of its error.
         rate = 0.4 if task == Binary("logit") else 0.2
-        rate = K["rate"] if isinstance(task, Ranking) else rate
+        rate = 0.15 if isinstance(task, Ranking) else rate
         optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
         first = penalty.first_penalty(
@@ -89,7 +87,7 @@ class SGD:
             task,
             data.usage,
             self.l2,
-            lenience=1 if isinstance(task, Regression) else K["len"] if isinstance(task, Ranking) else 4,
+            lenience=1 if isinstance(task, Regression) else 4,
         )
         params = problem.first_params()
         model, sums = problem.model, jax.jit(optimizer.init)(params)
@@ -211,7 +209,7 @@ def _losses(
     if isinstance(task, Ranking) and task.item is not None:
         queries = join(pool_rows(params, batch.packed.rows), batch.packed.head)
         deviance = choices.contest_deviance(task, queries, pool_rows(params, drawn.rows), drawn)
-        return deviance, K["curv"] * (1 - jnp.exp(-deviance / 2))
+        return deviance, task.choice_curvature(deviance)
     score = score_chunk(partial(look_up, params), batch.packed)
     if isinstance(task, Ranking):
         return choices.pair_deviance(score, batch.ranks, drawn)

@@ -146,7 +146,7 @@ def gather_evidence(
         )
 
     zeros = tuple(jnp.zeros((size, *shape), "f4") for shape in ((rank, rank), (2, rank), (2,)))
-    square, edges, corners = _over_chunks(plan, *block.tiles, add, zeros)
+    square, edges, corners = over_chunks(plan, *block.tiles, add, zeros)
     if not model.linear:
         return Evidence(square, edges[:, 1])
     edges = jnp.concatenate([corners[..., None], edges], axis=2)
@@ -174,8 +174,13 @@ def refresh(plan: Plan, params: FMParams, cache: Cache | None, stage: Int[Array,
             *(pools, _pool_own(plan, tiles, params), _pool_own(plan, tiles, cache.params)),
         )
 
+    return cache._replace(pools=over_chunks(plan, *tiles_of(plan, stage), add, cache.pools))
+
+
+def tiles_of(plan: Plan, stage: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The first, and one past the last."""
     first, end = (pick(plan.first_tile, block) for block in _pair(plan.first_block, stage))
-    return cache._replace(pools=_over_chunks(plan, first, end, add, cache.pools))
+    return first, end
 
 
 def sum_by_feature(plan: Plan, values: Float[Array, " slots"], n_features: int) -> Float[Array, " features"]:
@@ -185,7 +190,7 @@ def sum_by_feature(plan: Plan, values: Float[Array, " slots"], n_features: int) 
     return jax.ops.segment_sum(sums, take(plan.order, tiles.position), n_features)
 
 
-def _over_chunks(
+def over_chunks(
     plan: Plan,
     first: Int[Array, ""],
     end: Int[Array, ""],

@@ -14,6 +14,9 @@ from jaxfm.data.columns import column_tuple
 from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target, is_numeric, numbers
 
+# One pair is too little evidence for a choice among many: the learned penalty would press the factors flat.
+PAIRS_OF_A_CHOICE = 4
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -39,8 +42,8 @@ class Ranking:
         object.__setattr__(self, "context", column_tuple(self.context))
         if (self.item is None) == (self.group is None):
             raise ValueError(
-                "Ranking takes one of item=, the column of chosen items, and group=, the column whose rows are "
-                "ranked by their labels."
+                "Ranking takes one of item=, the column of chosen items, and group=, the column whose "
+                "rows are ranked by their labels."
             )
         if not isinstance(self.item, Hashable):
             raise TypeError(f"Ranking(item=) must name one column, not {self.item!r}.")
@@ -71,7 +74,7 @@ class Ranking:
         if self.item is not None and (values < 0).any():
             row = (values < 0).argmax()
             raise ValueError(
-                f"Under Ranking(item=), y is the strength of a choice, but it is {values[row]:g} in row {row}. "
+                f"Under Ranking(item=), y is a choice's strength, but it is {values[row]:g} in row {row}. "
                 "Keep only the positive rows, or rank labelled rows with Ranking(group=)."
             )
         return values / target.strength
@@ -91,15 +94,22 @@ class Ranking:
         stands_for: Float[Array, " rivals"],
         is_chosen: Bool[Array, "rows rivals"],
     ) -> Float[Array, " rows"]:
-        """Twice the loss of each choice, given a sample of rivals that each stand for some of the catalogue."""
+        """Twice the loss of each choice, given sampled rivals that each stand for some of the catalogue."""
         margin = jnp.where(is_chosen, -1e4, rivals - chosen[:, None])
         if self.loss == "bpr":
-            return 2 * jax.nn.softplus(margin) @ (stands_for / stands_for.sum())
-        # A cap in place of the usual search for each row's maximum saves a pass. Past it the loss is vast anyway.
+            return 2 * PAIRS_OF_A_CHOICE * jax.nn.softplus(margin) @ (stands_for / stands_for.sum())
+        # A cap saves the usual pass for each row's maximum. Past it the loss is vast anyway.
         capped = margin - jax.lax.stop_gradient(jnp.maximum(margin - 30, 0))
         return 2 * jnp.log1p(jnp.exp(capped) @ stands_for)
 
+    def choice_curvature(self, deviance: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """About how firmly a choice with this deviance holds the factors, as a squared error's 1 would."""
+        pairs = PAIRS_OF_A_CHOICE if self.loss == "bpr" else 1
+        right = jnp.exp(-deviance / (2 * pairs))
+        # A query's likely items resemble each other, so they tell less than the catalogue's spread suggests.
+        return 0.4 * pairs * (1 - right) * (right if self.loss == "bpr" else 1)
+
 
 def confidence(strength: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
-    """How much a choice counts. Counts of plays or seconds are heavy-tailed, so it grows by their logarithm."""
+    """How much a choice counts. Plays and seconds are heavy-tailed, so it grows by their logarithm."""
     return np.log2(1 + strength)

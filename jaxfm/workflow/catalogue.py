@@ -154,12 +154,12 @@ class Excluded(NamedTuple):
 def read_exclude(
     encoder: Encoder, catalogue: Catalogue, queries: Any, exclude: Any, target: Hashable
 ) -> Excluded | None:
-    """Match on the model's query columns that `exclude` has, or else on those that it shares with `queries`."""
+    """Match on the model's query columns that `exclude` has, or else on any that `queries` has too."""
     if exclude is None:
         return None
     if not is_table(exclude) or str(catalogue.name) not in map(str, column_names(exclude)):
         raise ValueError(
-            f"exclude must be a table with the column {catalogue.name!r}, and any columns to match queries on."
+            f"exclude must be a table with the column {catalogue.name!r}, and any to match queries on."
         )
     names = list(map(str, encoder.kinds))
     apart = {str(catalogue.name), str(target), *(names[at] for at in catalogue.columns)}

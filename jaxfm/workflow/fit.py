@@ -168,7 +168,7 @@ def _prepare(
             replace(problem, choices=choices),
             (is_one_id, choices.items.nnz > len(choices.features)),
         )
-    task, solver = settle(model, task, solver, *kind_of_query)
+    task, solver = settle(model, task, solver, *kind_of_query, len(weight))
     return replace(problem, task=task), replace(
         blank, task=task, solver=solver, is_posterior=isinstance(solver, Sampler)
     )

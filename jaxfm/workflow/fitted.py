@@ -188,9 +188,8 @@ class Fitted:
         loss = self.trace["loss"][at] ** power
         lines = [f"training {name}{' of one draw' * self.is_posterior}: {loss:.4g}, during step {steps[at]}"]
         if held_out is not None:
-            lines.append(
-                f"validation {'NDCG@10' if is_ranking else name}: {held_out[at] ** power:.4g}, at step {steps[at]}"
-            )
+            name = "NDCG@10" if is_ranking else name
+            lines.append(f"validation {name}: {held_out[at] ** power:.4g}, at step {steps[at]}")
         return lines
 
 

@@ -151,7 +151,7 @@ class Expectations:
     def partner_moments(
         self,
     ) -> tuple[Float[np.ndarray, "draws fields 1+rank"], Float[np.ndarray, "draws fields 1+rank 1+rank"]]:
-        """The mean and covariance of h = (1, Σ_others v x) in each field's rows, if fields are independent."""
+        """Mean and covariance of h = (1, Σ_others v x) in each field's rows, were fields independent."""
         counts = self.counts
         if counts is None:
             counts = self.encoder.seen / np.bincount(self.encoder.fields)[self.encoder.fields]

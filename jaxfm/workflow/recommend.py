@@ -44,7 +44,7 @@ def recommend(
         item: the item column. By default it is that of `Ranking`, or the one id column that `queries` lacks.
         k: the length of each list.
         exclude: a table of the item column and the columns to match queries on, such as past users and items.
-        candidates: the ids to choose from, or a table of them with columns that go with them. By default, all.
+        candidates: the ids to choose from, or a table of them and their own columns. By default, all.
         key: turns on Thompson sampling: each query is scored under one random draw of the posterior.
 
     Example:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from jaxfm.data.encoder import Encoder
 from jaxfm.models.fm import FM
-from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver
+from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver, implicit
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
 from jaxfm.tasks.target import distinct, refuse_one_label
 
@@ -43,7 +43,12 @@ def default_task(target: pa.Array) -> Task:
 
 
 def settle(
-    model: FM, task: Task, solver: Solver | None, is_one_id: bool = True, has_lookups: bool = False
+    model: FM,
+    task: Task,
+    solver: Solver | None,
+    is_one_id: bool = True,
+    has_lookups: bool = False,
+    n_rows: int = 1,
 ) -> tuple[Task, Solver]:
     """The task and solver with their defaults filled in, if they go together.
 
@@ -69,6 +74,10 @@ def settle(
     possible = [kind for kind in possible if not refused.get(kind)]
     if solver is None and possible:
         solver = SGD() if SGD in possible and possible[0] is NUTS else possible[0]()
+        if isinstance(task, Ranking) and task.item is not None:
+            # Each pass costs far more than under other tasks, and few are needed.
+            epochs = min(max(12_000_000 // n_rows, 10), SGD.epochs)
+            solver = ALS(implicit.SWEEPS) if isinstance(solver, ALS) else SGD(epochs=epochs)
     if solver is None or type(solver) not in possible:
         names = ", ".join(sorted(kind.__name__ for kind in possible)) or "none"
         name = "No solver can" if solver is None else f"{type(solver).__name__} cannot"

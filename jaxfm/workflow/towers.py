@@ -165,7 +165,7 @@ def _is_linked(fitted: Fitted) -> bool:
 
 
 def _needs_pairs(fitted: Fitted, queries: csr_array, catalogue: Catalogue) -> Bool[np.ndarray, " queries"]:
-    """The doubt of an unseen feature flattens a probability, and does not split into a query's and an item's."""
+    """An unseen feature's doubt flattens a probability, and does not split into a query's and an item's."""
     n_features = fitted.encoder.n_features
     needs = np.full(queries.shape[0], not isinstance(fitted.model, FM))
     if _is_linked(fitted):
