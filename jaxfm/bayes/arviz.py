@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfm.tasks import Regression, Task
+from jaxfm.tasks import Pointwise, Regression
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.diagnose import by_chain, monitored
@@ -71,5 +71,5 @@ def _statistics(fitted: Fitted) -> dict[str, Float[np.ndarray, "chains draws"]]:
     return {theirs: by_chain(fitted, trace[ours]) for ours, theirs in _STATISTICS.items() if ours in trace}
 
 
-def _log_likelihood(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:
+def _log_likelihood(task: Pointwise, belief: Belief, y: Array, settings: None) -> Float[Array, "draws rows"]:
     return task.log_likelihood(belief, y)

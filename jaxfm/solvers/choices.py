@@ -48,7 +48,7 @@ class Spans(NamedTuple):
 
 
 def rival_chances(task: Ranking, popularity: Float[np.ndarray, " items"]) -> Float[np.ndarray, " items"]:
-    """Popular items make most of a softmax's sum. Those without rows are no rivals: nobody could choose them."""
+    """Popular items make most of a softmax's sum. Nobody could choose one that has no rows."""
     chance = np.sqrt(popularity, dtype=float) if task.loss == "softmax" else np.sign(popularity, dtype=float)
     return chance / chance.sum()
 

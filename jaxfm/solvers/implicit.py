@@ -67,7 +67,7 @@ def prepare(problem: Problem, l2: L2) -> Run:
     data = Data(training.plan, weight, usage, layout, filled((), unobserved))
     params = params._replace(bias=filled(()), linear=filled(len(params.linear)))
     state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, model))
-    settings = {
+    settings: dict[str, Any] = {
         "unobserved": data.unobserved,
         "penalty": np.stack([np.asarray(part)[:, -1] for part in first[:2]], 1),
     }

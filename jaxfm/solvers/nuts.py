@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from jaxfm.data.packed import in_slots, pack
 from jaxfm.solvers.problem import Draw, Problem, draw_from_sites
 from jaxfm.solvers.sampler import Sampler
-from jaxfm.tasks import Binary
+from jaxfm.tasks import Ordinal, Regression
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class NUTS(Sampler):
         packed, place = pack(problem.matrix, len(problem.y), steps=2**30)
         y, weights = (in_slots(values, packed, place) for values in (problem.y, problem.weight))
         task = problem.task
-        if not isinstance(task, Binary):
+        if isinstance(task, Regression | Ordinal):
             task = replace(task, noise_by=problem.noise_fields)
         bound = partial(
             model,

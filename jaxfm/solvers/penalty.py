@@ -24,7 +24,7 @@ from jaxfm.models.fm import FMParams, look_up, score_chunk
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import as_table
-from jaxfm.tasks import Ranking, Regression, Task
+from jaxfm.tasks import Pointwise, Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
 L2 = float | Sequence[float] | Mapping[Hashable, float] | None
@@ -127,7 +127,7 @@ def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -
 
 
 def derivatives(
-    task: Task, intercept: Float[Array, "..."], score: Float[Array, " rows"], y: Float[Array, " rows"]
+    task: Pointwise, intercept: Float[Array, "..."], score: Float[Array, " rows"], y: Float[Array, " rows"]
 ) -> tuple[Float[Array, " rows"], Float[Array, " rows"], Float[Array, " rows"]]:
     """Each row's deviance, and the first two derivatives of half of it in the score."""
     ones = jnp.ones_like(score)
@@ -197,7 +197,7 @@ def _partners(usage: Usage, per_row: Float[Array, "fields k"], linear: float) ->
 
 @partial(jax.jit, static_argnums=0)
 def _settle(
-    task: Task, penalty: Penalty, params: FMParams, usage: Usage, rows: Packed, y: Array, weight: Array
+    task: Pointwise, penalty: Penalty, params: FMParams, usage: Usage, rows: Packed, y: Array, weight: Array
 ) -> Penalty:
     score = score_chunk(partial(look_up, params), rows)
     loss, _, curvature = (weight @ part / weight.sum() for part in derivatives(task, params.bias, score, y))

@@ -103,7 +103,7 @@ class Batch(NamedTuple):
     y: Float[Array, "*batches slots"]
     weight: Float[Array, "*batches slots"]
     touched: Touched | None  # None for dense updates
-    ranks: Int[Array, "*batches slots"] | choices.Spans | None  # a ranking's chosen items, or its groups
+    ranks: Any  # a ranking's chosen item for each slot, or its `Spans`
 
 
 class Data(NamedTuple):

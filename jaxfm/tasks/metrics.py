@@ -43,7 +43,8 @@ def ranking_figures(
         return cells
 
     size, hits, gains = (np.bincount(tie, weights)[tie] for weights in (None, gain > 0, gain))
-    within, counted = position - position[is_first][tie], np.cumsum(gain > 0) - (gain > 0)
+    within = position - position[is_first][tie]
+    counted: np.ndarray = np.cumsum(gain > 0) - (gain > 0)
     earlier = counted[is_first][tie] - counted[query.searchsorted(query)]
     # The chance of a hit at a position if there was none before, and the hits so far if there is one.
     hazard, so_far = (

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.models.fm import pool
-from jaxfm.tasks import Task
+from jaxfm.tasks import Pointwise, Task
 from jaxfm.tasks.belief import Belief
 
 _NEWTON_STEPS, _HALVINGS, _CG_STEPS = 12, 10, 200
@@ -124,7 +124,9 @@ def likelihood_of(
 
 @partial(jax.jit, static_argnums=0)
 @partial(jax.vmap, in_axes=(None, 0, 0, 0, 0), out_axes=1)
-def _derivatives(task: Task, score: Array, y: Array, variance: Array, cutpoints: Array) -> Float[Array, " 3"]:
+def _derivatives(
+    task: Pointwise, score: Array, y: Array, variance: Array, cutpoints: Array
+) -> Float[Array, " 3"]:
     def loss(score: Array) -> Array:
         belief = Belief(score[None, None], jnp.zeros((), "f4"), variance, cutpoints[None], jnp.zeros(0, "f4"))
         return -task.log_likelihood(belief, y[None])[0, 0]

@@ -52,6 +52,8 @@ class Catalogue(NamedTuple):
 def whole_catalogue(encoder: Encoder, lookups: Lookups | None, field: int) -> Catalogue:
     """Every id that the model has."""
     features = np.flatnonzero((encoder.fields == field) & encoder.seen)
+    name: Hashable
+    columns: tuple[int, ...]
     if isinstance(encoder.code, MatrixCode):
         features, columns = features[features < encoder.code.n_columns], ()
         name, labels = (

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import design
 from jaxfm.solvers.gaussian import matmul
-from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, metrics
+from jaxfm.tasks import Binary, Ordinal, Pointwise, Ranking, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
@@ -123,7 +123,7 @@ def probe_scores(fitted: Fitted) -> Float[np.ndarray, "draws probes"] | None:
     return summarise(fitted, batches(fitted, probes), scores)
 
 
-def fit_of_rows(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
+def fit_of_rows(task: Pointwise, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
     """What a validation loss is made from: the mean of a regression, or else the label's log likelihood."""
     return _mean(task, belief, y, None) if isinstance(task, Regression) else _log_density(task, belief, y)
 
@@ -176,7 +176,7 @@ def _mean_quantiles(task: Task, belief: Belief, y: Array, shares: Array) -> Floa
     return task.mean(belief._replace(score=ends, doubt=jnp.zeros(())))
 
 
-def _log_density(task: Task, belief: Belief, y: Array) -> Float[Array, " rows"]:
+def _log_density(task: Pointwise, belief: Belief, y: Array) -> Float[Array, " rows"]:
     return jax.nn.logsumexp(task.log_likelihood(belief, y), axis=0) - np.log(len(belief.score)).item()
 
 

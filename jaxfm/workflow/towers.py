@@ -54,7 +54,7 @@ def score_blocks(
     most = max(round_up(8 * costs().chunk_bytes // (4 * size), steps=1) // 2, 16)
     is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None)
 
-    def mask(rows: np.ndarray, height: int) -> Bool[np.ndarray, "queries items"] | None:
+    def mask(rows: np.ndarray, height: int) -> Any:
         return excluded and excluded.mask(rows, (height, size))
 
     for rows in _runs(np.flatnonzero(is_paired), max(_PAIRS // size, 1)):
@@ -215,7 +215,7 @@ def _block(
 ) -> Float[Array, "queries items"]:
     n_draws = len(queries.score)
 
-    def under(draw: Int[Array, ""]) -> Float[Array, "queries items"]:
+    def under(draw: Int[Array, ""] | int) -> Float[Array, "queries items"]:
         query = jax.tree.map(lambda part: part[draw], queries)
         item = jax.tree.map(lambda part: part[first_draw + draw if len(part) > 1 else 0], items)
         score = query.score[:, None] + item.score + matmul(query.factors, item.factors.T)
