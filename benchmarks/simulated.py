@@ -49,3 +49,29 @@ def matrix(rows: int, width: int, longest: int = 0, positives: float = 0) -> Spl
         first[0, :: width // longest] = (10 / longest) ** 0.5
         X = vstack([csr_array(first), X[1:]], "csr")
     return replace(table, train=X, test=X, y_test=table.y)
+
+
+def clicks(rows: int, features: int = 1_000_000, fields: int = 39) -> Split:
+    """Like Criteo's log: fields from a few ids to very many, each skewed, and a quarter of the rows clicked.
+
+    The truth is an FM of rank 4. A tenth as many rows again are held out.
+    """
+    rng, total = np.random.default_rng(0), rows + rows // 10
+    sizes = np.geomspace(4, features / 3.7, fields).astype(int)
+    firsts = np.cumsum(sizes) - sizes
+    # Ranks with a logarithm that is uniform follow Zipf's law; ids are in no order of popularity.
+    ranks = (sizes + 1) ** rng.random((total, fields))
+    index = (
+        np.column_stack(
+            [rng.permutation(size)[ranks[:, at].astype(int) - 1] for at, size in enumerate(sizes)]
+        )
+        + firsts
+    )
+    X = csr_array(
+        (np.ones(index.size, "f4"), index.ravel().astype("i4"), fields * np.arange(total + 1, dtype="i4")),
+        (total, sizes.sum()),
+    )
+    linear, factors = rng.normal(0, 0.15, sizes.sum()), rng.normal(0, 0.14, (sizes.sum(), 4))
+    score = X @ (linear - (factors**2).sum(1) / 2) + ((X @ factors) ** 2).sum(1) / 2
+    y = score - score.mean() - 1.4 + rng.logistic(size=total) > 0
+    return Split(X[:rows], y[:rows], X[rows:], y[rows:], tuple(sizes.tolist()))
