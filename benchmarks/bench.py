@@ -18,7 +18,7 @@ from jaxfm import ALS, SGD, Gibbs
 CHECKOUT = Path(__file__).parent.parent
 JOB_SECONDS = 900
 QUICK_ROWS = 10_000
-QUICK_STEPS = {Gibbs: {"warmup": 5, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
+QUICK_STEPS = {Gibbs: {"warmup": 0, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
 
 Result = dict[str, Any]
 

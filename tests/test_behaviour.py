@@ -58,7 +58,7 @@ REFUSED = [
     ({"categorical": None}, r"categorical=\['user', 'item'\]"),
     ({"weights": -np.ones(240)}, "row 0 has -1"),
     ({"weights": with_value(np.ones(240), 5, np.nan)}, "row 5 has nan"),
-    ({"weights": np.zeros(240)}, "All weights are 0"),
+    ({"weights": np.zeros(240)}, "all weights are 0"),
     ({"weights": np.ones(3)}, "240 numbers"),
     ({"weights": "w"}, "no column 'w', which weights names"),
     ({"y": Y["liked"], "weights": np.full(240, 0.5)}, "Gibbs takes only whole weights"),

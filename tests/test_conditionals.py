@@ -188,7 +188,9 @@ def test_precision(joint, given):
     (point, at), (prior, _, _, moments, *_) = joint, given
     degrees = 2 * float(hierarchy.gamma_shapes(MODEL, moments.size)[0][0, 0])
     # When Bartlett's factor is the identity, the draw is the Wishart's scale.
-    scale = hierarchy.draw_precision(MODEL, prior, moments, jnp.full((3, K), 0.5), jnp.zeros((3, K, K)))[0]
+    scale = hierarchy.draw_precision(
+        MODEL, prior.scale, moments.second, jnp.full((3, K), 0.5), jnp.zeros((3, K, K))
+    )[0]
     conditional = stats.wishart(degrees, np.asarray(scale, float))
     values = conditional.rvs(5, random_state=0)
     assert_proportional(
@@ -198,7 +200,8 @@ def test_precision(joint, given):
 
 def test_scale(joint, given):
     (_, at), (prior, _, _, moments, *_) = joint, given
-    unit = np.asarray(hierarchy.draw_scale(MODEL, prior, jnp.ones((3, K))), float) ** 2
+    outer = hierarchy.outer_scales(MODEL, prior.factor_scale)
+    unit = np.asarray(hierarchy.draw_scale(MODEL, prior.precision, outer, jnp.ones((3, K))), float) ** 2
     squared = stats.gamma(np.asarray(hierarchy.gamma_shapes(MODEL, moments.size)[1], float), scale=unit)
     values = np.sqrt(squared.rvs((5, 3, K), random_state=0))
     assert_proportional(lambda s: at(scale=s), lambda s: (squared.logpdf(s**2) + np.log(s)).sum(), values)

@@ -17,11 +17,12 @@ def autoregressive(correlation, chains, draws, n, seed=0):
 def sampled(probes, trace=None, **hyper):
     """A posterior with these chains of scores and of hyperparameters."""
     chains, draws, _ = probes.shape
+    fitted = made_up(chains * draws)
     return replace(
-        made_up(chains * draws),
+        fitted,
         solver=jaxfm.NUTS(draws=draws, chains=chains),
         probes=np.concatenate(probes),
-        hyper={name: np.concatenate(values) for name, values in hyper.items()},
+        draws=fitted.draws._replace(hyper={name: np.concatenate(values) for name, values in hyper.items()}),
         trace=trace or {},
     )
 

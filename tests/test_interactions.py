@@ -93,7 +93,8 @@ def test_a_large_model_is_searched_in_tiles(monkeypatch, limits, is_exact):
 def test_shifting_an_id_columns_factors_changes_nothing():
     fitted = made_up()
     shift = np.random.default_rng(1).normal(size=(30, 1, 3)) * (fitted.encoder.fields == 0)[:, None]
-    moved = replace(fitted, params=fitted.params._replace(factors=fitted.params.factors + shift))
+    params = fitted.params._replace(factors=fitted.params.factors + shift)
+    moved = replace(fitted, draws=fitted.draws._replace(params=params))
     assert_strongest(jaxfm.interactions(moved), fitted, 20)
 
 

@@ -9,6 +9,7 @@ from scipy import sparse, stats
 
 import jaxfm
 from jaxfm import ALS, SGD, Gibbs
+from jaxfm.solvers import gibbs
 from jaxfm.solvers.problem import Problem
 
 TABLE, Y, _ = ratings()
@@ -155,7 +156,8 @@ def test_the_compiled_sweep_does_not_grow_with_fields_or_colours():
             MODEL, jaxfm.Regression(), X, Y[:30], np.ones(30), fields, tuple(map(str, range(n_fields)))
         )
         run = Gibbs(thin=1).prepare(problem)
-        return jax.jit(run.step).lower(jax.random.key(0), run.init(), run.data).as_text().count("\n")
+        lowered = gibbs.step.lower(MODEL, jaxfm.Regression, jax.random.key(0), run.init(), run.data)
+        return lowered.as_text().count("\n")
 
     assert max(operations(40, 40), operations(2000, 2)) < 1.05 * operations(6, 2)
 

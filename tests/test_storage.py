@@ -161,7 +161,7 @@ def rewrite(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda meta, _: meta.update(format=2, model=None), "newer format 2"),
+        (lambda meta, _: meta.update(format=99, model=None), "newer format 99"),
         (lambda meta, _: meta.pop("units"), "damaged.*units"),
         (lambda meta, _: meta["task"].update(kind="print"), "damaged.*print"),
         (lambda meta, _: meta.update(solver=None, chains=7), "damaged.*7 chains"),

@@ -11,6 +11,7 @@ import pandas as pd
 import jaxfm
 from benchmarks.jobs.meters import peak_bytes, timed
 from benchmarks.split import Features, Split, spread, take
+from jaxfm.solvers.gibbs import START_SWEEPS
 
 
 def fit(
@@ -31,14 +32,15 @@ def fit(
     work = partial(jaxfm.fit, train, split.y, **options)
     fitted, seconds, compiling = timed(lambda: work(callback=lambda _: ticks.append(time.perf_counter())))
     step = float(np.median(np.diff(ticks)))
+    starting = START_SWEEPS * isinstance(fitted.solver, jaxfm.Gibbs)  # These are inside the first step.
     first, second = (timed(partial(jaxfm.predict, fitted, test)) for _ in range(2))
     kept_bytes = sum(part.nbytes for part in jax.tree.leaves((fitted.params, fitted.hyper)))
     found = {
         "seconds": seconds,
         "compiling": compiling,
         "step": step,
-        "steps": len(ticks),
-        "set_up": seconds - compiling - (ticks[-1] - ticks[0]) - step,
+        "steps": len(ticks) + starting * fitted.chains,
+        "set_up": seconds - compiling - (ticks[-1] - ticks[0]) - (1 + starting) * step,
         "peak_gb": (peak_bytes() - kept_bytes) / 1e9,
         "prediction": first.result,
         "first_predict": first.seconds,

@@ -32,9 +32,9 @@ def mixing(bench: Bench) -> Rows:
     samplers have the same warm-up and number of draws. NUTS is stopped while warming up, and each of its
     iterations is counted as a whole effective draw.
     """
-    solver, myfm = bench.solver(sweeps.ML_1M_POSTERIOR), shared.ml_1m_myfm(bench)
-    seconds = myfm["seconds"][solver.steps - 1] - myfm["seconds"][solver.warmup - 1]
-    peer = effective_rate(myfm["draws"][None, solver.warmup : solver.steps], seconds)
+    (first, last), myfm = sweeps.span(bench.solver(sweeps.ML_1M_POSTERIOR)), shared.ml_1m_myfm(bench)
+    seconds = myfm["seconds"][last - 1] - myfm["seconds"][first - 1]
+    peer = effective_rate(myfm["draws"][None, first:last], seconds)
     rate = _rate(shared.ml_1m_posterior(bench))
     yield ahead("MovieLens-1M, rank 32", f"{rate:.3g}", f"myFM: {peer:.3g}", rate / peer, 10)
 

@@ -6,7 +6,7 @@ from benchmarks.simulated import FRAPPE_IDS, ML_1M_IDS, ML_10M_IDS
 from benchmarks.table import Row, Rows, ahead, duration
 from jaxfm import ALS, FM, SGD, Gibbs
 
-SHORT = Gibbs(warmup=5, draws=2)
+SHORT = Gibbs(warmup=0, draws=2)
 SLACK = 1.2  # for targets that say "about" or "in proportion", since single timings are noisy
 
 
@@ -16,7 +16,7 @@ def predict(bench: Bench) -> Rows:
     100,000 rows and 100 draws, with MovieLens-1M's numbers of ids. jaxfm's time includes encoding the table.
     """
     split = simulated.ids(bench.size(50_000), ML_1M_IDS, bench.size(100_000))
-    ours = bench.fit(split, Gibbs(warmup=5, draws=100), model=FM(32))
+    ours = bench.fit(split, Gibbs(warmup=0, draws=100), model=FM(32))
     myfm = bench.peer("myfm", split=split, rank=32, sweeps=bench.steps(105))
     yield ahead("Rows × draws a second", _rate(ours), f"myFM: {_rate(myfm)}", ours["rate"] / myfm["rate"], 10)
     yield Row("First call, which compiles", duration(ours["first_predict"]))
@@ -88,7 +88,7 @@ def device(bench: Bench) -> Rows:
         split = simulated.ids(bench.size(rows), sizes, bench.size(1_000_000), positives=positives)
         gibbs, als, sgd = (
             bench.fit(split, solver, model=FM(rank), on_cpu=False)
-            for solver in (Gibbs(warmup=5, draws=20), ALS(sweeps=5), SGD(epochs=5))
+            for solver in (Gibbs(warmup=0, draws=20), ALS(sweeps=5), SGD(epochs=5))
         )
         for label, ours in (("Gibbs sweep", gibbs), ("ALS sweep", als), ("SGD epoch", sgd)):
             times = f"{duration(ours['step'])}, after {duration(ours['compiling'])} of compiling"

@@ -18,7 +18,7 @@ def ml_1m(bench: Bench) -> Split:
 
 @cache
 def ml_1m_myfm(bench: Bench) -> Result:
-    least = bench.solver(sweeps.ML_1M_POSTERIOR).steps
+    least = sweeps.span(bench.solver(sweeps.ML_1M_POSTERIOR))[1]
     most = max(least, bench.steps(300))
     return bench.peer(
         "myfm_until", split=ml_1m(bench), rank=32, rmse=ML_1M_RMSE, least=least, most=most, probes=PROBES
