@@ -39,7 +39,11 @@ def grow(encoder: Encoder, X: Any, side: Any) -> Growth:
         )
     X = X if X is None else as_given(encoder, X)
     if isinstance(encoder.code, MatrixCode):
-        return _grow_matrix(encoder, encoder.code, X)
+        return (
+            Growth(encoder, np.arange(encoder.n_features), [])
+            if X is None
+            else _grow_matrix(encoder, encoder.code, X)
+        )
 
     codes, places = list(encoder.code), []
     columns = [None] * len(codes) if X is None else read_columns(X, [code.name for code in codes])

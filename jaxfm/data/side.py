@@ -132,6 +132,12 @@ class SideCode:
 
     def with_attributes(self, code: LabelCode, table: Table) -> tuple["SideCode", Ids]:
         """Give late ids the attributes in `table`. Also returns the ids for which they are news."""
+        needed = [each.name for group in self.groups if not group.is_history for each in group.codes]
+        if absent := [name for name in needed if str(name) not in map(str, table)]:
+            raise ValueError(
+                f"The side table of {code.name!r} has no column {listing(absent)}, which it had in the fit. "
+                "Fill it with gaps if it is not known."
+            )
         ids = _side_ids(code, table)
         rows = np.flatnonzero(self.is_late[ids])
         ids, rows = np.sort(ids[rows]), rows[np.argsort(ids[rows])]
@@ -144,9 +150,8 @@ class SideCode:
                 is_news |= np.diff((given != group.late[ids]).indptr) > 0
                 late = _only(group.late, ~is_given) + _at_rows(given, ids, len(is_given))
                 groups[at] = replace(group, late=late)
-        return replace(self, groups=tuple(groups), has_attributes=self.has_attributes | is_given), ids[
-            is_news
-        ]
+        has_attributes = self.has_attributes | is_given
+        return replace(self, groups=tuple(groups), has_attributes=has_attributes), ids[is_news]
 
     def with_history(self, code: LabelCode, X: Any) -> tuple["SideCode", Ids]:
         """Add new rows to the history of late ids. Also returns the ids for which they are news."""
@@ -197,8 +202,11 @@ def read_side(side: Any, name: Hashable) -> dict[Hashable, pa.Array]:
     others = [other for other in names if str(other) != str(name)]
     if not others:
         raise ValueError(f"The side table of {name!r} has no columns besides its ids.")
-    table = dict(zip([name, *others], read_columns(side, [name, *others]), strict=True))
-    table[name] = read_ids(table[name], name)
+    try:
+        table = dict(zip([name, *others], read_columns(side, [name, *others]), strict=True))
+        table[name] = read_ids(table[name], name)
+    except ValueError as error:
+        raise ValueError(f"The side table of {name!r} cannot be read. {error}") from error
     is_named = table[name].is_valid()
     return {key: cells.filter(is_named) for key, cells in table.items()} if table[name].null_count else table
 
@@ -234,7 +242,7 @@ def fit_side(
             raise ValueError(
                 f"The side table of {code.name!r} has none of that column's ids: it has "
                 f"{listing(side[code.name][:3].to_pylist()) or 'no rows'}, and X has "
-                f"{listing(X[code.name][:3].to_pylist())}."
+                f"{listing(X[code.name].unique()[:3].to_pylist())}."
             )
         for members in _attribute_codes(side, kinds, np.flatnonzero(~is_late[ids])):
             add(members, _at_rows(plain_design(members, side)[order], ids[order], code.size), False)
@@ -243,6 +251,7 @@ def fit_side(
         if other is code or isinstance(other, NumberCode):
             raise ValueError(
                 f"The history of {code.name!r} must name another Id or Tokens column, not {name!r}."
+                + " If that holds ids, name it in categorical." * (other is not code)
             )
         add((other,), _pairs(code, (other,), X), True)
     nothing = np.zeros(0, "f4")

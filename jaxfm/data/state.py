@@ -70,6 +70,7 @@ def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
         sides = tuple(
             _unpack_side(side, arrays, f"side{i}", code) for i, side in enumerate(meta.get("sides", []))
         )
+        _require((np.diff([side.column for side in sides]) > 0).all(), "sides are out of order")
         return code, fields.copy(), names, seen.astype(bool), sides
     except KeyError as error:
         raise ValueError(f"The saved encoder is damaged: it lacks {error}.") from error
@@ -127,6 +128,8 @@ def _unpack_side(
     )
     _require(fits and size, f"the arrays of {i} do not fit together")
     sample_size = _typed(settings["sample_size"], float)
+    floats = [typical, covariance, *(part for group in groups for part in (*group.basis, group.late.data))]
+    _require(sample_size > 0 and all(np.isfinite(part).all() for part in floats), f"{i} is out of range")
     return SideCode(column, tuple(groups), typical, covariance, sample_size, is_late, has_attributes)
 
 

@@ -229,6 +229,10 @@ def on_device(fitted: Fitted) -> Fitted:
         "noise_factor": (fields,),
     }
     newcomer = fitted.saved_newcomer._asdict() if fitted.saved_newcomer else {}
+    if newcomer and (newcomer["mean"] is None or (fitted.is_posterior and newcomer["covariance"] is None)):
+        raise ValueError("What is expected of unseen features is incomplete.")
+    if fitted.solver and fitted.encoder.sides and "side_weights" not in fitted.hyper:
+        raise ValueError("side_weights is missing.")
     for name, array in {**fitted.params._asdict(), **fitted.hyper, **newcomer}.items():
         if array is None:
             continue
