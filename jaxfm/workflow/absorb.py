@@ -64,20 +64,27 @@ def absorb(
     freedom: Freedom,
     likelihood: Likelihood,
     noise: PerRow,
+    quiet_steps: int,
 ) -> tuple[Float[np.ndarray, "features draws 1+rank"], PerRow]:
-    """The new weights and their scores, by Gauss and Newton's method. `noise` is standard normal."""
-    u, moved, goal = np.zeros_like(freedom.scale), theta, None
-    score, design = _linearised(entries, theta)
+    """The new weights and their scores, by Gauss and Newton's method. `noise` is standard normal.
+
+    It is scaled by the curvature after `quiet_steps` without it. A scale that followed the noise's own effect
+    would centre the draws of a skewed posterior on its mode, and not on its mean.
+    """
+    u, moved, push = np.zeros_like(freedom.scale), theta, np.zeros_like(noise)
+    score, slopes = _linearised(entries, theta)
     loss, slope, curvature = likelihood(score)
-    for _ in range(_NEWTON_STEPS):
-        push = noise * np.sqrt(curvature)
-        design = _times_roots(design, [(_entries_in(entries, run), root) for run, root in freedom.runs])
+    for number in range(-quiet_steps, _NEWTON_STEPS):
+        if number == 0:
+            push = noise * np.sqrt(curvature)
+        design = _times_roots(slopes, [(_entries_in(entries, run), root) for run, root in freedom.runs])
         design *= freedom.scale[entries.feature]
         gradient = u + _by_feature(entries, design, slope - push)
         diagonal = 1 + _by_feature(entries, design**2, curvature)
         size = _dot(gradient, gradient / diagonal)
-        goal = np.minimum(_TOLERANCE * size.mean(), 0.03 * len(score)) if goal is None else goal
-        if size.mean() <= goal:
+        if number <= 0:
+            goal = np.minimum(_TOLERANCE * size.mean(), 0.03 * len(score))
+        elif size.mean() <= goal:
             break
         step = _solve(partial(_curved, entries, design, curvature), -gradient, diagonal, goal / 4)
         before = _dot(u, u) / 2 + (loss - push * score).sum(0, np.float64)
@@ -85,7 +92,7 @@ def absorb(
             moved = theta + _times_roots(
                 freedom.scale * (u + step), [(run, root.mT) for run, root in freedom.runs]
             )
-            score, design = _linearised(entries, moved)
+            score, slopes = _linearised(entries, moved)
             loss, slope, curvature = likelihood(score)
             after = _dot(u + step, u + step) / 2 + (loss - push * score).sum(0, np.float64)
             if (is_better := after <= before + 1e-5 * abs(before)).all():

@@ -59,8 +59,13 @@ class Journal(NamedTuple):
         """These ids' rows. Their other features have learned from them, so are numbered from `width`."""
         chosen = np.flatnonzero(is_replayed[self.owners])
         rows = self.rows.take(chosen)
-        is_other = rows.matrix.indices != np.repeat(self.owners[chosen], np.diff(rows.matrix.indptr))
-        return rows.renumbered(rows.matrix.indices + width * is_other, 2 * width)
+        indices, starts = rows.matrix.indices, rows.matrix.indptr[:-1]
+        is_other = ~np.pad(is_replayed, (0, width - len(is_replayed)))[indices]
+        rows = rows.renumbered(indices + width * is_other, 2 * width)
+        # A row of several replayed ids must count once, so it is left to the first of them.
+        return rows.take(
+            np.flatnonzero(np.minimum.reduceat(rows.matrix.indices, starts) == self.owners[chosen])
+        )
 
     def extended(self, new: Observed, is_young: Bool[np.ndarray, " width"]) -> "Journal":
         indices, size = new.matrix.indices, len(is_young)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+from scipy.linalg import eigh
 from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import Encoder
@@ -15,6 +16,7 @@ from jaxfm.solvers.problem import Draw
 
 _SAMPLE = 2048  # features of a field whose second moments stand for it
 _LEAST_VARIANCE = 1e-3  # of a point estimate's weights, so that a field of one feature can still learn
+_MOST_EXPLAINED = 0.9  # of their spread by side information: a penalty understates what is an id's own
 # Which groups of side information are known of an id. None is all there are.
 Known = tuple[bool, ...] | None
 
@@ -88,8 +90,18 @@ class Expectations:
 
     def covariance(self, number: int, known: Known) -> Float[np.ndarray, "draws 1+rank 1+rank"]:
         """The field's own, and that of what unknown side information would have explained."""
-        own = self._spread[:, number]
-        return own + self._side_term(number, known)[1] if known and "field_mean" in self.draws.hyper else own
+        spread = self._spread[:, number]
+        if "field_mean" in self.draws.hyper:
+            return spread + self._side_term(number, known)[1] if known else spread
+        if number not in self.sides or len(spread) > 1:
+            return spread
+        # The spread of a point estimate's weights includes all that side information explains.
+        groups = len(self.sides[number].groups)
+        explained = self._side_term(number, (False,) * groups)[1]
+        explained = explained - self._side_term(number, known or (True,) * groups)[1]
+        shares, directions = eigh(explained[0], spread[0])
+        root = spread @ directions
+        return (root * (1 - shares.clip(0, _MOST_EXPLAINED))) @ root.mT
 
     def root(self, number: int, known: Known) -> Float[np.ndarray, "draws 1+rank k"]:
         """A square root of `covariance`. k leaves out the linear weight if the model has none."""

@@ -99,7 +99,7 @@ def _learned(
         features = encoder.firsts[side.column] + ids
         is_fresh[features] = True
         if len(older := features[~is_young[features]]):
-            fitted = _with_moved_prior(fitted, older, earlier)
+            fitted = _with_moved_prior(fitted, older, earlier, rng)
     is_fresh &= is_young
     fitted = _from_prior(fitted, np.flatnonzero(is_fresh), rng)
     every = rows.then(journal.replay(is_fresh, encoder.n_features + encoder.n_fields))
@@ -112,15 +112,28 @@ def _learned(
     return replace(fitted, overlay=fitted.overlay._replace(journal=journal), n_rows=n_rows)
 
 
-def _with_moved_prior(fitted: Fitted, features: Features, earlier: SideCode) -> Fitted:
-    """Ids follow a change in their side information as far as their rows leave them free."""
-    number, means = int(fitted.encoder.fields[features[0]]), fitted.expectations.means
+def _with_moved_prior(
+    fitted: Fitted, features: Features, earlier: SideCode, rng: np.random.Generator | None
+) -> Fitted:
+    """Trade the ids' prior N(m₀, P₀⁻¹) for N(m, P⁻¹), where A is their precision under the new one:
+
+    θ += A⁻¹ (P (m − θ) − P₀ (m₀ − θ) + N(0, P − P₀))
+    """
+    number, expected = int(fitted.encoder.fields[features[0]]), fitted.expectations
     side, ids = _side_ids(fitted, number, features)
-    change = means(number, side, ids) - means(number, earlier, ids)
     theta = stacked(tables(fitted.draws, fitted.overlay, features))
+    to_new, to_old = (expected.means(number, each, ids) - theta[..., :-1] for each in (side, earlier))
     for members, axes in _classes(fitted, features):
-        freedom = _variance(fitted, features[members], theta[:, members], axes)
-        theta[:, members, :-1] += (freedom * (change[:, members] @ axes.inverse.mT)) @ axes.root.mT
+        for known, some in patterns(earlier, ids[members]):
+            own, old = members[some], expected.axes(number, known).inverse
+            overlap = old @ axes.root
+            pull = to_new[:, own] @ axes.inverse.mT - to_old[:, own] @ old.mT @ overlap
+            if rng:
+                kept, turn = np.linalg.eigh(overlap.mT @ overlap)
+                pull += (paired_normals(rng, *pull.shape) * np.sqrt((1 - kept).clip(0))[:, None]) @ turn.mT
+            theta[:, own, :-1] += (
+                _variance(fitted, features[own], theta[:, own], axes) * pull
+            ) @ axes.root.mT
     return _with_weights(fitted, features, theta)
 
 
@@ -178,16 +191,16 @@ def _with_rows(
     cutpoints = np.asarray(hyper.get("cutpoints", np.zeros((fitted.n_draws, 1), "f4")))
     bias, squares = np.asarray(fitted.draws.params.bias), np.empty_like(variance)
     step = max(_CHUNK // (matrix.nnz * theta.shape[-1]), 1)
-    for draws in (slice(first, first + step) for first in range(0, fitted.n_draws, step)):
+    quiet_steps = 2 if rng and not isinstance(fitted.task, Regression) else 0
+    for draws in (slice(at, at + step) for at in range(0, fitted.n_draws, step)):
         likelihood = absorb.likelihood_of(
             fitted.plain_task, y, weight, bias[draws], variance[:, draws], cutpoints[draws]
         )
         freedom = absorb.Freedom(
             [(run, root[draws]) for run, root in runs], scale[draws].swapaxes(0, 1).copy()
         )
-        moved, score = absorb.absorb(
-            entries, theta[draws, :, :-1].swapaxes(0, 1).copy(), freedom, likelihood, noise[:, draws]
-        )
+        first = theta[draws, :, :-1].swapaxes(0, 1).copy()
+        moved, score = absorb.absorb(entries, first, freedom, likelihood, noise[:, draws], quiet_steps)
         theta[draws, :, :-1] = moved.swapaxes(0, 1)
         if fitted.task.noise_by:
             # The expected square of a row's standardised noise, which for a label is latent.
