@@ -117,8 +117,12 @@ def learning_curve(fitted: Fitted) -> "Figure":
         lines = axes.plot(steps, losses, color=f"C{number}", linewidth=1.2, marker="." * (len(steps) < 30))
         lines[0].set_label(label)
     if warmup := getattr(fitted.solver, "warmup", 0):
-        axes.axvspan(0, warmup + 0.5, color="0.92", label="warm-up")
-    axes.set(xlabel="epoch" if hasattr(fitted.solver, "epochs") else "sweep", ylabel=name, xlim=(0, None))
+        axes.axvspan(steps[0] - 1, steps[0] + warmup - 0.5, color="0.92", label="warm-up")
+    axes.set(
+        xlabel="epoch" if hasattr(fitted.solver, "epochs") else "sweep",
+        ylabel=name,
+        xlim=(steps[0] - 1, None),
+    )
     axes.locator_params(axis="x", integer=True)
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     return figure

@@ -53,8 +53,9 @@ class ALS:
         model, params, usage = problem.model, problem.first_params(), penalty.usage(problem)
         data = Data(sweep.lay_out(problem)[0], usage, side.lay_out(problem, len(params.linear)))
         task = problem.task if isinstance(problem.task, Binary) else Regression()
-        first = penalty.first_penalty(problem, task, usage, self.l2)
-        state = State(params, first, penalty.first_count(problem), side_penalty.init(data.side, model))
+        fit = side_penalty.init(data.side, problem)
+        first = penalty.first_penalty(problem, task, usage, self.l2, centre=fit and fit.centre)
+        state = State(params, first, penalty.first_count(problem), fit)
         bound = partial(step, model, task, self.l2 is None)
         return Run(
             lambda: state,

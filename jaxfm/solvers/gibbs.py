@@ -123,7 +123,7 @@ def init(problem: Problem, data: Data) -> State:
         noise_shape=filled(len(problem.noise_fields), 20),
         cutpoints=cutpoints,
         latent=filled(0 if isinstance(problem.task, Regression) else len(data.training.y)),
-        sweeps=filled((), 0 if problem.start is None else FIXED_PRIOR_SWEEPS, "i4"),
+        sweeps=filled((), FIXED_PRIOR_SWEEPS if problem.is_warm else problem.start is not None, "i4"),
         side=data.side and side_prior.init(data.side, scale / 2),
     )
 

@@ -84,7 +84,14 @@ def usage(problem: Problem) -> Usage:
     return Usage(*jax.device_put((fields.astype(np.int32), *floats)))
 
 
-def first_penalty(problem: Problem, task: Task, usage: Usage, l2: L2, lenience: float = 1) -> Penalty:
+def first_penalty(
+    problem: Problem,
+    task: Task,
+    usage: Usage,
+    l2: L2,
+    lenience: float = 1,
+    centre: Float[Array, "features k"] | None = None,
+) -> Penalty:
     """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back.
 
     From a start it is learned first, on some of the rows, or the first steps would undo that start.
@@ -102,7 +109,7 @@ def first_penalty(problem: Problem, task: Task, usage: Usage, l2: L2, lenience: 
     first = Penalty(
         *jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion))
     )
-    if l2 is not None or problem.start is None:
+    if l2 is not None or not problem.is_warm:
         return first
     some = slice(None, None, len(problem.y) // 2**14 + 1)
     packed, place = pack(problem.matrix[some], 2**15)
@@ -111,13 +118,20 @@ def first_penalty(problem: Problem, task: Task, usage: Usage, l2: L2, lenience: 
         for part in (problem.y, problem.weight)
     )
     return _settle(
-        task, first, problem.first_params(), usage, jax.tree.map(lambda part: part[0], packed), y, weight
+        task,
+        first,
+        problem.first_params(),
+        centre,
+        usage,
+        jax.tree.map(lambda part: part[0], packed),
+        y,
+        weight,
     )
 
 
 def first_count(problem: Problem) -> Int[Array, ""]:
-    """The steps taken so far. A start needs no scattering, and no steps at a fixed penalty."""
-    return filled((), 0 if problem.start is None else FIXED_STEPS, "i4")
+    """The steps taken so far. A start needs no scattering, and a warm one no steps at a fixed penalty."""
+    return filled((), FIXED_STEPS if problem.is_warm else problem.start is not None, "i4")
 
 
 def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
@@ -197,13 +211,20 @@ def _partners(usage: Usage, per_row: Float[Array, "fields k"], linear: float) ->
 
 @partial(jax.jit, static_argnums=0)
 def _settle(
-    task: Task, penalty: Penalty, params: FMParams, usage: Usage, rows: Packed, y: Array, weight: Array
+    task: Task,
+    penalty: Penalty,
+    params: FMParams,
+    centre: Array | None,
+    usage: Usage,
+    rows: Packed,
+    y: Array,
+    weight: Array,
 ) -> Penalty:
     score = score_chunk(partial(look_up, params), rows)
     loss, _, curvature = (weight @ part / weight.sum() for part in derivatives(task, params.bias, score, y))
     deviance = loss if isinstance(task, Regression) else None
     return jax.lax.fori_loop(
-        0, 12, lambda _, old: learn(old, params, None, usage, curvature, deviance), penalty
+        0, 12, lambda _, old: learn(old, params, centre, usage, curvature, deviance), penalty
     )
 
 

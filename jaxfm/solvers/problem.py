@@ -46,6 +46,14 @@ class Problem:
     def n_fields(self) -> int:
         return len(self.field_names)
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether `start` has been fitted, unlike `jaxfm.init`'s zero linear weights and small factors."""
+        if self.start is None:
+            return False
+        _, linear, factors = self.start
+        return bool(linear.any() or (factors.size and factors.std() > 0.7 * self.first_factor_scale()))
+
     def one_hot_fields(self) -> tuple[int, ...]:
         """The fields of several features that give a row at most one of them, of value 1."""
         matrix, fields = self.matrix, self.fields[self.matrix.indices]
@@ -84,9 +92,10 @@ class Problem:
         return max(float(squares * (squares - 1) / 2), 1.0)
 
     def fingerprint(self) -> int:
-        """A checksum of the rows."""
+        """A checksum of the rows, and of a sample of the side information."""
         arrays = self.matrix.indptr, self.matrix.indices, self.matrix.data, self.y, self.weight, self.fields
-        return reduce(lambda total, array: zlib.crc32(np.ascontiguousarray(array).data, total), arrays, 0)
+        parts = *arrays, *(side.components[:: len(side.components) // 4096 + 1] for side in self.side)
+        return reduce(lambda total, array: zlib.crc32(np.ascontiguousarray(array).data, total), parts, 0)
 
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""

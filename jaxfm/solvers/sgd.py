@@ -77,15 +77,16 @@ class SGD:
         # row's unit gradient, so that a rare feature's first step follows the size of its error.
         rate = 0.4 if task == Binary("logit") else 0.2
         optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
+        fit = side_penalty.init(data.side, problem)
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
         first = penalty.first_penalty(
-            problem, task, data.usage, self.l2, lenience=1 if isinstance(task, Regression) else 4
+            problem, task, data.usage, self.l2, 1 if isinstance(task, Regression) else 4, fit and fit.centre
         )
         params = problem.first_params()
         model, sums = problem.model, jax.jit(optimizer.init)(params)
-        if problem.start is not None and self.optimizer is None:
+        if problem.is_warm and self.optimizer is None:
             sums = rowwise.as_if_run(sums, data.usage, batch_size)
-        state = State(params, sums, first, penalty.first_count(problem), side_penalty.init(data.side, model))
+        state = State(params, sums, first, penalty.first_count(problem), fit)
         bound = partial(step, model, task, optimizer, self.l2 is None)
         return Run(lambda: state, bound, data, partial(_as_draw, model))
 

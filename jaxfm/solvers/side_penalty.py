@@ -14,7 +14,7 @@ from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import side
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.penalty import Penalty, Usage, information
-from jaxfm.solvers.problem import filled
+from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import Layout
 
 
@@ -24,15 +24,29 @@ class SideFit(NamedTuple):
     centre: Float[Array, "features 1+rank"]  # Bᵀ z
 
 
-def init(layout: Layout | None, model: FM) -> SideFit | None:
+def init(layout: Layout | None, problem: Problem) -> SideFit | None:
     if layout is None:
         return None
-    k = model.rank + 1
+    if problem.is_warm:
+        return _regressed(layout, side.as_table(problem.first_params()))
+    k = problem.model.rank + 1
     return SideFit(
         filled((len(layout.gram), k)),
         filled((len(layout.group_field), k), 0.02),
         filled((len(layout.has_rows), k)),
     )
+
+
+@jax.jit
+def _regressed(layout: Layout, theta: Float[Array, "features 1+rank"]) -> SideFit:
+    """The B of a start. From B = 0, the first step would pull ids with few rows away from their centres."""
+    turned = jnp.linalg.solve(
+        layout.gram + jnp.eye(len(layout.gram), dtype="f4"), side.project(layout, theta)
+    )
+    squares = jax.ops.segment_sum(turned**2, layout.group_of, len(layout.group_field))
+    variance = (squares / jnp.diff(layout.group_starts)[:, None]).clip(1e-5, 10)
+    weights = matmul(layout.turn, turned)
+    return SideFit(weights, variance, side.explained(layout.firsts, layout.components, weights, len(theta)))
 
 
 def hyper(model: FM, fit: SideFit | None) -> dict[str, Array]:

@@ -48,7 +48,7 @@ def starting_from(
 
 def _kind(solver: Solver | None) -> tuple:
     """The settings that a solver's state depends on."""
-    return type(solver), *(repr(getattr(solver, name, None)) for name in ("l2", "chains"))
+    return type(solver), *(repr(getattr(solver, name, None)) for name in ("l2", "chains", "batch_size"))
 
 
 def _given(params: FMParams, problem: Problem) -> FMParams:
