@@ -9,7 +9,17 @@ import click
 
 import jaxfm
 from jaxfm.cli import output
-from jaxfm.cli.options import INPUT, OUTPUT, json_option, names_option, quiet_option, reading_options
+from jaxfm.cli.options import (
+    INPUT,
+    OUTPUT,
+    SideFile,
+    json_option,
+    name_pair,
+    names_option,
+    quiet_option,
+    reading_options,
+    side_file,
+)
 
 if TYPE_CHECKING:
     from jaxfm.cli.inputs import Training
@@ -26,6 +36,20 @@ TASKS = ("regression", "binary", "ordinal")
 @names_option("--tokens", "The columns whose cells hold several ids, such as genres or words.")
 @click.option("--token-separator", help="What separates those ids.  [default: white space]")
 @names_option("--ignore", "Columns to leave out.")
+@click.option(
+    "--side",
+    multiple=True,
+    metavar="[COLUMN=]FILE",
+    callback=lambda context, option, values: [side_file(value, option, context) for value in values],
+    help="A file of attributes, with one row for each id of that column. May be repeated.",
+)
+@click.option(
+    "--history",
+    multiple=True,
+    metavar="COLUMN=OTHER",
+    callback=lambda _context, _option, values: list(map(name_pair, values)),
+    help="Describe each id by what it occurs with in the other column. May be repeated.",
+)
 @click.option("--weights", metavar="COLUMN", help="The column that holds each row's weight.")
 @click.option("--test", type=INPUT, help="A file on which to evaluate the model.")
 @click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd stops early on it.")
@@ -53,6 +77,8 @@ def fit(
     tokens: list[str],
     token_separator: str | None,
     ignore: list[str],
+    side: list[SideFile],
+    history: list[tuple[str, str]],
     weights: str | None,
     test: Path | None,
     validation: Path | None,
@@ -79,13 +105,15 @@ def fit(
       jaxfm fit ratings.csv --target rating --categorical user,item --rank 16 --out m.safetensors
       jaxfm fit ratings.csv --target rating --categorical user,item --task ordinal \\
         --noise-by user,item --chains 4 --out m.safetensors
+      jaxfm fit ratings.csv --target rating --side user=users.csv --side item=films.csv \\
+        --history user=item --tokens genres --token-separator '|' --out m.safetensors
       jaxfm fit survey.csv --target answer --task ordinal --labels no,maybe,yes --out m.safetensors
       jaxfm fit u1.base --no-header --target c3 --categorical c1,c2 --ignore c4 --out m.safetensors
       jaxfm fit train.libsvm --test test.libsvm --solver als --out m.safetensors
     """
     from jaxfm.cli import inputs
 
-    output.check_destination(out, [train, test, validation])
+    output.check_destination(out, [train, test, validation, *(file.path for file in side)])
     if output.is_stream(out):
         raise click.UsageError(f"--out {out} is not a regular file")
     if token_separator is not None and not tokens:
@@ -95,7 +123,8 @@ def fit(
     chosen_solver = _solver(
         solver, warmup=warmup, draws=draws, chains=chains, sweeps=sweeps, epochs=epochs, l2=l2
     )
-    roles, order = inputs.Roles(target, weights, categorical, tokens, ignore, noise_by), _labels(labels)
+    roles = inputs.Roles(target, weights, categorical, tokens, ignore, noise_by, side, history)
+    order = _labels(labels)
     training = inputs.read_training(train, roles, reading, any(isinstance(label, str) for label in order))
     # Read now, so that a mistake in one of these files does not cost a fit.
     validation_rows = inputs.read_rows(validation, training.layout, reading) if validation else None
@@ -108,7 +137,7 @@ def fit(
         task=_task(task, order, training),
         solver=chosen_solver,
         categorical=training.categorical,
-        columns=dict.fromkeys(training.tokens, jaxfm.Tokens(token_separator)) or None,
+        columns=dict.fromkeys(training.tokens, jaxfm.Tokens(token_separator)) | dict(training.ids) or None,
         weights=training.weights,
         validation=validation_rows,
         key=seed,

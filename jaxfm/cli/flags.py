@@ -16,6 +16,9 @@ FLAGS = {
     "Ordinal(labels=[...])": "--labels A,B,C",
     "solver=Gibbs() or NUTS()": "--solver gibbs or nuts",
     "noise_by takes": "--noise-by takes",
+    ", and X has ": ", and the training file has ",
+    "another Id or Tokens column": "another column of ids or tokens",
+    "name it in categorical": "name it in --categorical",
     "level must be a probability": "--interval must be a probability",
 }
 
@@ -32,6 +35,11 @@ def in_flags(message: str) -> str:
     name = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
     names = rf"\[(?:{name}(?:, {name})*)?\]"
     message = re.sub(rf"\b(?P<argument>categorical|pass text)=(?P<names>{names})", flag_for_names, message)
+    message = re.sub(
+        "A long table becomes Tokens .*",
+        "Put several values in one cell, and name that column in --tokens.",
+        message,
+    )
     for argument, flag in FLAGS.items():
         message = message.replace(argument, flag)
     return re.sub(r"\b\w+\((rank|warmup|draws|chains|sweeps|epochs|l2|labels)=\)", r"--\1", message)

@@ -1,6 +1,8 @@
 """Turn files and the options about their columns into the arguments of the library's functions."""
 
 from collections.abc import Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfm.cli.ids import as_known, is_text, training_ids
+from jaxfm.cli.options import SideFile
+from jaxfm.cli.sides import find_columns, is_among, read_sides
+from jaxfm.data.arrow import TEXT
 from jaxfm.data.columns import Id, Number
 from jaxfm.data.table_code import LabelCode
 from jaxfm.io import Labelled, read
-from jaxfm.io.mistakes import Mistake
-from jaxfm.io.names import find_column
 
 if TYPE_CHECKING:
     from jaxfm import Fitted
@@ -28,6 +31,8 @@ class Roles(NamedTuple):
     tokens: list[str]
     ignore: list[str]
     noise_by: list[str]
+    side: list[SideFile]
+    history: list[tuple[str, str]]
 
 
 class Layout(NamedTuple):
@@ -47,15 +52,24 @@ class Training(NamedTuple):
     weights: str | None = None
     categorical: list[str] | None = None
     tokens: tuple[str, ...] = ()
+    ids: Mapping[str, Id] = {}  # those that --side and --history name
     noise_by: tuple[str, ...] = ()
     layout: Layout | None = None
 
 
 def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text_labels: bool) -> Training:
-    """Read the training file, and give each column its role."""
+    """Read the training file and its side files, and give each column its role."""
     named_ids = [] if roles.categorical == ["none"] else roles.categorical
-    text_target = [roles.target] if roles.target and has_text_labels else []
-    table = read(path, text=[*named_ids, *roles.tokens, *roles.ignore, *text_target], **reading)
+    joined = [file.column for file in roles.side if file.column]
+    named_text = [*named_ids, *roles.tokens, *roles.ignore]
+    own_text = [
+        *joined,
+        *chain(*roles.history),
+        *([roles.target] if roles.target and has_text_labels else []),
+    ]
+    wanted = named_text + own_text
+    # With side files, a name may belong to any of the tables.
+    table = read(path, text=partial(is_among, wanted) if roles.side else wanted, **reading)
     if isinstance(table, Labelled):
         if given := [
             role for role, value in roles._replace(categorical=named_ids)._asdict().items() if value
@@ -67,32 +81,61 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
         raise click.UsageError(f"pass --target to say which column of {path} to predict")
 
     def find(*names: str) -> list[str]:
-        try:
-            return list(dict.fromkeys(find_column(name, table.column_names) for name in names))
-        except Mistake as mistake:
-            raise ValueError(f"{path}: {mistake}") from None
+        return find_columns(path, names, table.column_names)
+
+    def find_own(names: list[str]) -> list[str]:
+        return find(*filter(partial(is_among, table.column_names), names))
 
     (target,) = find(roles.target)
     # The target may be named in --categorical, to keep labels such as 1 and 2+ as text.
-    ids = [name for name in find(*named_ids) if name != target]
-    tokens, ignored = find(*roles.tokens), find(*roles.ignore)
+    ids = [name for name in find_own(named_ids) if name != target]
+    tokens, ignored = find_own(roles.tokens), find_own(roles.ignore)
     weights = find(roles.weights) if roles.weights else []
-    _refuse_two_roles(target=[target], weights=weights, categorical=ids, tokens=tokens, ignore=ignored)
+    history = [(find(column)[0], find(other)[0]) for column, other in roles.history]
+    described = find(*joined, *(column for column, _ in history))
+    described += [other for _, other in history if other not in tokens]
+    for role, names in {"categorical": ids, "side": find(*joined), "history": described}.items():
+        _refuse_two_roles(target=[target], weights=weights, **{role: names}, tokens=tokens, ignore=ignored)
 
     columns = {name: table[name] for name in table.column_names if name not in ignored}
-    columns |= {name: training_ids(table[name]) for name in ids}
-    text = [name for name, column in columns.items() if name in ids or name in tokens or _has_labels(column)]
+    columns |= {name: training_ids(table[name]) for name in ids + described}
+    text = [name for name in columns if name in ids + described + tokens or _has_labels(columns[name])]
     known_ids = {name: pc.unique(columns[name]) for name in text if name not in tokens}
     features = [name for name in columns if name not in (target, *weights)]
+
+    joinable = {name: known for name, known in known_ids.items() if name in features}
+    sides = read_sides(roles.side, joinable, named_text, reading)
+    attributes = [name for side in sides.values() for name in side.column_names[1:]]
+    # A name that no table has is a mistake.
+    find_columns(path, [name for name in named_text if not is_among(attributes, name)], table.column_names)
+    for name, side in sides.items():
+        known_ids[name] = pa.concat_arrays([known_ids[name].cast(TEXT), pc.unique(side[name]).cast(TEXT)])
+        sides[name], own_ids, own_tokens = _with_roles(side, roles._replace(categorical=named_ids))
+        ids, tokens = ids + own_ids, tokens + own_tokens
     return Training(
         X=pa.table(columns),
         y=target,
         weights=weights[0] if weights else None,
         categorical=ids if roles.categorical else None,
         tokens=tuple(tokens),
+        ids={
+            name: Id(sides.get(name), [other for column, other in history if column == name])
+            for name in [*described, *sides]
+        },
         noise_by=tuple(find(*roles.noise_by)),
         layout=Layout(features, target, text, known_ids),
     )
+
+
+def _with_roles(side: pa.Table, roles: Roles) -> tuple[pa.Table, list[str], list[str]]:
+    """A side table without what is ignored, and its attributes that hold ids and tokens."""
+    ids, tokens, ignored = (
+        [name for name in side.column_names[1:] if is_among(named, name)]
+        for named in (roles.categorical, roles.tokens, roles.ignore)
+    )
+    _refuse_two_roles(categorical=ids, tokens=tokens, ignore=ignored)
+    columns = {name: side[name] for name in side.column_names if name not in ignored}
+    return pa.table(columns | {name: training_ids(side[name]) for name in ids}), ids, tokens
 
 
 def _has_labels(column: pa.ChunkedArray) -> bool:

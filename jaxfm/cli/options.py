@@ -2,9 +2,10 @@
 
 import csv
 import io
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -54,6 +55,26 @@ def names_option(flag: str, help: str) -> Any:
 
 def _split_names(_context: click.Context, _option: click.Parameter, values: Sequence[str]) -> list[str]:
     return [name for names in csv.reader(values, skipinitialspace=True) for name in names if name]
+
+
+class SideFile(NamedTuple):
+    column: str | None
+    path: Path
+
+
+def side_file(value: str, option: click.Parameter, context: click.Context) -> SideFile:
+    """COLUMN=FILE, or FILE alone, whose name may hold an equals sign too."""
+    column, sign, path = value.partition("=")
+    if not sign or os.path.exists(value):
+        column, path = "", value
+    return SideFile(column or None, Path(os.fsdecode(INPUT.convert(path, option, context))))
+
+
+def name_pair(value: str) -> tuple[str, str]:
+    column, _, other = value.partition("=")
+    if not (column and other):
+        raise click.BadParameter(f"{value!r} is not two columns, as in user=item")
+    return column, other
 
 
 def join_names(names: Sequence[str]) -> str:

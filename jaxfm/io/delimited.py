@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -42,7 +42,7 @@ def parse_delimited(
     header: bool,
     find_title: bool,
     decimal: str | None,
-    text: Sequence[str],
+    text: Sequence[str] | Callable[[str], bool],
     columns: Sequence[str] | None,
 ) -> pa.Table:
     """Parse the text into a typed table; `read` describes the options."""
@@ -59,7 +59,8 @@ def parse_delimited(
     cells = _split(content, separator, first)
     cells = _named_by_header(cells, first) if header else cells
     cells = select_columns(cells, columns)
-    text = [find_column(name, cells.column_names) for name in text]
+    names = cells.column_names
+    text = list(filter(text, names)) if callable(text) else [find_column(name, names) for name in text]
     try:
         table = typed_table(cells, text, decimal, separator)
         _refuse_totals(table)

@@ -4,7 +4,7 @@ import gzip
 import os
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -35,7 +35,7 @@ def read(
     skip: int | None = None,
     encoding: str = "utf-8",
     decimal: str | None = None,
-    text: Sequence[str] = (),
+    text: Sequence[str] | Callable[[str], bool] = (),
     columns: Sequence[str] | None = None,
 ) -> pa.Table | Labelled:
     """Read a data file: a table from CSV, TSV or Parquet, and `Labelled(X, y)` from libsvm text.
@@ -49,7 +49,8 @@ def read(
         skip: The number of lines above the table. By default a title above a header is skipped.
         encoding: The encoding of a text file.
         decimal: "." or ",". If given, numbers may also have their thousands marked.
-        text: Columns of a text file to keep as text, so that `007` and `NA` stay ids.
+        text: Columns of a text file to keep as text, so that `007` and `NA` stay ids: their names,
+            or a function that is true of those.
         columns: The columns to return, in this order and with this spelling. By default, all.
 
     Names in `text` and `columns` match the file's whatever their case and surrounding spaces.

@@ -9,10 +9,14 @@ from jaxfm.io.mistakes import Mistake, quoted
 MAX_NAMES_SHOWN = 20
 
 
+def is_same_name(one: str, other: str) -> bool:
+    return one.strip().casefold() == other.strip().casefold()
+
+
 def find_column(name: str, names: Sequence[str]) -> str:
     """Return `name` as `names` spells it: exactly, or else with other case or surrounding spaces."""
     matches = [other for other in names if other == name] or [
-        other for other in names if other.strip().casefold() == name.strip().casefold()
+        other for other in names if is_same_name(name, other)
     ]
     if len(matches) > 1:
         raise Mistake(f"{name!r} could be the column {' or '.join(map(quoted, matches))}")
