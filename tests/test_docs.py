@@ -7,7 +7,14 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FITTING_PAGES = ["README.md", "docs/fitting.md", "docs/bayes.md", "docs/diagnostics.md"]
+FITTING_PAGES = [
+    "README.md",
+    "docs/fitting.md",
+    "docs/bayes.md",
+    "docs/diagnostics.md",
+    "docs/side.md",
+    "docs/updating.md",
+]
 
 
 @pytest.mark.parametrize(
