@@ -66,7 +66,7 @@ def prepare(problem: Problem, l2: L2) -> Run:
     weight = jax.device_put(np.asarray(training.weight)[np.asarray(tiles.slot)] * np.asarray(tiles.value))
     data = Data(training.plan, weight, usage, layout, filled((), unobserved))
     params = params._replace(bias=filled(()), linear=filled(len(params.linear)))
-    state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, model))
+    state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, pairs))
     settings: dict[str, Any] = {
         "unobserved": data.unobserved,
         "penalty": np.stack([np.asarray(part)[:, -1] for part in first[:2]], 1),

@@ -1,6 +1,8 @@
 """The factors of a ranking's query features, moved by new choices while the items stay as they are."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,25 +14,67 @@ from jaxfm.solvers.choices import rival_chances
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Ranking
 from jaxfm.tasks.ranking import confidence
+from jaxfm.workflow.catalogue import Catalogue
 from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.journal import Observed
+from jaxfm.workflow.towers import tower
 
 _RIVALS, _ROWS, _STEPS = 2048, 32, 40
 Factors = Float[np.ndarray, "features rank"]
 
 
-def least_squares(
+# Sets of features, with a root of their prior covariance and each one's freedom along its columns.
+Freedom = list[
+    tuple[Int[np.ndarray, " members"], Float[np.ndarray, "rank k"], Float[np.ndarray, "members k"]]
+]
+
+
+def fold_in(
+    fitted: Fitted,
+    catalogue: Catalogue,
+    features: Int[np.ndarray, " features"],
+    live: csr_array,
+    queries: csr_array,
+    chosen: Int[np.ndarray, " rows"],
+    rows: Observed,
+    freedom: Callable[[], Freedom],
+) -> Factors:
+    """The new factors of `features`, whose entries in the rows' `queries` are `live`."""
+    task = fitted.plain_task
+    assert fitted.counts is not None and isinstance(task, Ranking)
+    own = catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]
+    first, popularity = fitted.weights_of(features)[0, :, 1:-1], fitted.counts[own]
+
+    def pools(items: Int[np.ndarray, " items"]) -> Pool:
+        found = tower(fitted, catalogue.matrix[items], len(items))
+        return Pool(found.score[0], found.factors[0])
+
+    if task.loss == "squared":
+        items, numbers = np.unique(chosen, return_inverse=True)
+        met = live.T @ csr_array((rows.weight * rows.y, numbers, np.arange(len(chosen) + 1)))
+        gram = fitted.expectations.gram(catalogue.field)
+        return _least_squares(fitted, features, first, csr_array(met), np.asarray(pools(items).factors), gram)
+    chance = rival_chances(task, popularity)
+    rivals = np.cumsum(chance).searchsorted((np.arange(_RIVALS) + 0.5) / _RIVALS * chance.sum())
+    shared = jax.device_put((pools(rivals), rivals, (1 / (_RIVALS * chance[rivals])).astype("f4")))
+    own_parts = pools(chosen), chosen, (rows.weight * confidence(rows.y)).astype("f4")
+    return first + _descend(
+        task, live, tower(fitted, queries, len(chosen)).factors[0], freedom(), own_parts, shared
+    )
+
+
+def _least_squares(
     fitted: Fitted,
     features: Int[np.ndarray, " features"],
     first: Factors,
     met: csr_array,
-    items: Pool,
-    is_trained: np.ndarray,
+    vectors: Float[np.ndarray, "items rank"],
+    gram: Float[np.ndarray, "rank rank"],
 ) -> Factors:
     """The objective of `ALS`, solved exactly for ids without old rows. `met` sums their strengths by item."""
     assert fitted.counts is not None
-    field, hyper, vectors = fitted.encoder.fields[features[0]], fitted.draws.hyper, np.asarray(items.factors)
+    field, hyper = fitted.encoder.fields[features[0]], fitted.draws.hyper
     (flat, per_row), identity = np.asarray(hyper["penalty"])[0, field], np.eye(fitted.model.rank)
-    gram = fitted.remembered("gram", lambda: vectors[is_trained].T @ vectors[is_trained])
     base = np.asarray(hyper["unobserved"])[0] * gram + (flat + 1e-6) * identity
     mean, covariance = (part[0, field] for part in fitted.expectations.partner_moments)
     each = (covariance + np.outer(mean, mean))[1:, 1:] + per_row * identity
@@ -48,69 +92,50 @@ def least_squares(
     return moved
 
 
-def descend(
+def _descend(
     task: Ranking,
     live: csr_array,
     pools: Float[np.ndarray, "rows rank"],
-    roots: list[tuple[Int[np.ndarray, " members"], Float[np.ndarray, "rank k"]]],
-    scale: Float[np.ndarray, "features k"],
-    chosen: Int[np.ndarray, " rows"],
-    weight: Float[np.ndarray, " rows"],
-    items: Pool,
-    popularity: Float[np.ndarray, " items"],
+    freedom: Freedom,
+    own: Any,
+    shared: Any,
 ) -> Factors:
-    """The change root (scale ∘ u) that minimises ½ |u|² + the loss of `SGD`.
-
-    Args:
-        live: the rows' entries in the features that move.
-        pools: each query's present Σ v x.
-        items: each item's own score and factors.
-    """
+    """The change root (scale ∘ u) that minimises ½ |u|² + the loss of `SGD`. `pools` is each row's Σ v x."""
     # SciPy's optimisers take a fifth of a second to import, which other calls need not pay.
     from scipy.optimize import minimize
 
-    chance = rival_chances(task, popularity)
-    rivals = np.cumsum(chance).searchsorted((np.arange(_RIVALS) + 0.5) / _RIVALS * chance.sum())
-    given = jax.device_put(
-        (
-            Pool(items.own[rivals], items.factors[rivals]),
-            rivals,
-            (1 / (_RIVALS * chance[rivals])).astype("f4"),
+    def chunks(values: np.ndarray) -> list[np.ndarray]:
+        padded = np.pad(values, [(0, -len(values) % _ROWS)] + [(0, 0)] * (values.ndim - 1))
+        return np.split(padded, len(padded) // _ROWS)
+
+    (scores, factors), ids, weight = own
+    given = list(
+        zip(
+            map(Pool._make, zip(chunks(scores), chunks(factors), strict=True)),
+            chunks(ids),
+            chunks(weight),
+            strict=True,
         )
     )
-    spare = (0, -len(chosen) % _ROWS)
-    chosen, weight = (np.pad(part, spare).reshape(-1, _ROWS) for part in (chosen, weight.astype("f4")))
+    shape = live.shape[1], freedom[0][1].shape[1]
 
     def change(u: np.ndarray) -> Factors:
-        steps, scaled = np.empty((len(scale), pools.shape[1])), scale * u.reshape(scale.shape)
-        for members, root in roots:
-            steps[members] = scaled[members] @ root.T
+        steps = np.empty((shape[0], pools.shape[1]))
+        for members, root, scale in freedom:
+            steps[members] = (scale * u.reshape(shape)[members]) @ root.T
         return steps
 
     def objective(u: np.ndarray) -> tuple[float, np.ndarray]:
-        queries = (
-            np.pad(pools + live @ change(u), [spare, (0, 0)]).astype("f4").reshape(len(chosen), _ROWS, -1)
-        )
-        parts = [
-            _loss(own, task, Pool(items.own[ids], items.factors[ids]), ids, counts, *given)
-            for own, ids, counts in zip(queries, chosen, weight, strict=True)
-        ]
-        slopes, gradient = (
-            live.T @ np.vstack([slope for _, slope in parts])[: len(pools)],
-            np.empty(scale.shape),
-        )
-        for members, root in roots:
-            gradient[members] = slopes[members] @ root
-        return u @ u / 2 + sum(float(loss) for loss, _ in parts), u + (scale * gradient).ravel()
+        queries = chunks((pools + live @ change(u)).astype("f4"))
+        parts = [_loss(chunk, task, *rest, *shared) for chunk, rest in zip(queries, given, strict=True)]
+        slopes, gradient = live.T @ np.vstack([slope for _, slope in parts])[: len(pools)], np.empty(shape)
+        for members, root, scale in freedom:
+            gradient[members] = scale * (slopes[members] @ root)
+        return u @ u / 2 + sum(float(loss) for loss, _ in parts), u + gradient.ravel()
 
+    options = {"maxiter": _STEPS, "ftol": 1e-5}
     return change(
-        minimize(
-            objective,
-            np.zeros(scale.size),
-            jac=True,
-            method="L-BFGS-B",
-            options={"maxiter": _STEPS, "ftol": 1e-5},
-        ).x
+        minimize(objective, np.zeros(shape).ravel(), jac=True, method="L-BFGS-B", options=options).x
     )
 
 

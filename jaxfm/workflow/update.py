@@ -3,23 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import design
 from jaxfm.data.growth import Growth, grow
+from jaxfm.data.rows import keep_entries
 from jaxfm.data.side import SideCode
-from jaxfm.data.table import is_table
+from jaxfm.data.table import column_names, is_table
 from jaxfm.data.vocabulary import distinct
-from jaxfm.tasks import Binary, Regression
+from jaxfm.tasks import Binary, Ranking, Regression
 from jaxfm.workflow import absorb
-from jaxfm.workflow.fitted import Fitted, check_fitted, noise_fields
-from jaxfm.workflow.inputs import counted_rows, read_key
+from jaxfm.workflow.fitted import Fitted, check_fitted, field_number, noise_fields
+from jaxfm.workflow.fold_in import fold_in
+from jaxfm.workflow.inputs import counted_rows, read_rng
 from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
 from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
+from jaxfm.workflow.ranked import choices_of, ranked_rows
 
 _CHUNK = 2**19  # cells of the design rows of the draws that are moved together
 
@@ -55,15 +57,21 @@ def update(
         raise ValueError("update needs to know how many rows each id had, which from_params is not told.")
     if X is None and (side is None or y is not None or weights is not None):
         raise ValueError("update needs new rows X, or side alone.")
-    seeds = np.asarray(jax.random.key_data(read_key(key))).tolist()
-    rng = (
-        np.random.default_rng([*seeds, fitted.n_rows or 0, fitted.encoder.n_features])
-        if fitted.is_posterior
-        else None
-    )
+    task = fitted.task
+    if isinstance(task, Ranking) and task.item is None:
+        raise ValueError("update does not take Ranking(group=): fit the new rows with start=fitted.")
+    rng = read_rng(key, fitted.n_rows or 0, fitted.encoder.n_features) if fitted.is_posterior else None
     if X is not None:
-        X, target, _, weight = counted_rows(X, fitted.target if y is None and is_table(X) else y, weights)
-        X, encoded = X if len(weight) else None, fitted.task.encode(target, fitted.units)
+        if (
+            y is None
+            and is_table(X)
+            and (not isinstance(task, Ranking) or str(fitted.target) in map(str, column_names(X)))
+        ):
+            y = fitted.target
+        X, target, _, weight = (
+            ranked_rows(task, X, y, weights)[:4] if isinstance(task, Ranking) else counted_rows(X, y, weights)
+        )
+        X, encoded = X if len(weight) else None, task.encode(target, fitted.units)
     growth = grow(fitted.encoder, X, side)
     rows = NO_ROWS if X is None else Observed(design(growth.encoder, X), encoded, weight)
     return _learned(_with_features(fitted, growth), growth, rows, fitted.encoder.seen, rng)
@@ -105,12 +113,18 @@ def _learned(
         features = encoder.firsts[side.column] + ids
         is_fresh[features] = True
         if len(older := features[~is_young[features]]):
-            fitted = _with_moved_prior(fitted, older, earlier)
+            fitted = _with_moved_prior(fitted, older, earlier, rng)
     is_fresh &= is_young
     fitted = _from_prior(fitted, np.flatnonzero(is_fresh), rng)
     every = rows.then(journal.replay(is_fresh, encoder.n_features + encoder.n_fields))
+    if fitted.lookups and len(rows.y):
+        fitted = replace(fitted, lookups=fitted.lookups.including(encoder, rows.matrix))
     if len(every.y):
-        fitted = _with_rows(fitted, *every, rng)
+        fitted = (
+            _with_choices(fitted, every)
+            if isinstance(fitted.task, Ranking)
+            else _with_rows(fitted, *every, rng)
+        )
     assert fitted.overlay is not None
     journal = journal.extended(
         rows, np.pad(is_young & np.isin(encoder.fields, fitted.one_hot), (0, encoder.n_fields))
@@ -118,15 +132,28 @@ def _learned(
     return replace(fitted, overlay=fitted.overlay._replace(journal=journal), n_rows=n_rows)
 
 
-def _with_moved_prior(fitted: Fitted, features: Features, earlier: SideCode) -> Fitted:
-    """Ids follow a change in their side information as far as their rows leave them free."""
-    number, means = int(fitted.encoder.fields[features[0]]), fitted.expectations.means
+def _with_moved_prior(
+    fitted: Fitted, features: Features, earlier: SideCode, rng: np.random.Generator | None
+) -> Fitted:
+    """Trade the ids' prior N(m₀, P₀⁻¹) for N(m, P⁻¹), where A is their precision under the new one:
+
+    θ += A⁻¹ (P (m − θ) − P₀ (m₀ − θ) + N(0, P − P₀))
+    """
+    number, expected = int(fitted.encoder.fields[features[0]]), fitted.expectations
     side, ids = _side_ids(fitted, number, features)
-    change = means(number, side, ids) - means(number, earlier, ids)
     theta = stacked(tables(fitted.draws, fitted.overlay, features))
+    to_new, to_old = (expected.means(number, each, ids) - theta[..., :-1] for each in (side, earlier))
     for members, axes in _classes(fitted, features):
-        freedom = _variance(fitted, features[members], theta[:, members], axes)
-        theta[:, members, :-1] += (freedom * (change[:, members] @ axes.inverse.mT)) @ axes.root.mT
+        for known, some in patterns(earlier, ids[members]):
+            own, old = members[some], expected.axes(number, known).inverse
+            overlap = old @ axes.root
+            pull = to_new[:, own] @ axes.inverse.mT - to_old[:, own] @ old.mT @ overlap
+            if rng:
+                kept, turn = np.linalg.eigh(overlap.mT @ overlap)
+                pull += (paired_normals(rng, *pull.shape) * np.sqrt((1 - kept).clip(0))[:, None]) @ turn.mT
+            theta[:, own, :-1] += (
+                _variance(fitted, features[own], theta[:, own], axes) * pull
+            ) @ axes.root.mT
     return _with_weights(fitted, features, theta)
 
 
@@ -184,16 +211,16 @@ def _with_rows(
     cutpoints = np.asarray(hyper.get("cutpoints", np.zeros((fitted.n_draws, 1), "f4")))
     bias, squares = np.asarray(fitted.draws.params.bias), np.empty_like(variance)
     step = max(_CHUNK // (matrix.nnz * theta.shape[-1]), 1)
-    for draws in (slice(first, first + step) for first in range(0, fitted.n_draws, step)):
+    quiet_steps = 2 if rng and not isinstance(fitted.task, Regression) else 0
+    for draws in (slice(at, at + step) for at in range(0, fitted.n_draws, step)):
         likelihood = absorb.likelihood_of(
             fitted.plain_task, y, weight, bias[draws], variance[:, draws], cutpoints[draws]
         )
         freedom = absorb.Freedom(
             [(run, root[draws]) for run, root in runs], scale[draws].swapaxes(0, 1).copy()
         )
-        moved, score = absorb.absorb(
-            entries, theta[draws, :, :-1].swapaxes(0, 1).copy(), freedom, likelihood, noise[:, draws]
-        )
+        first = theta[draws, :, :-1].swapaxes(0, 1).copy()
+        moved, score = absorb.absorb(entries, first, freedom, likelihood, noise[:, draws], quiet_steps)
         theta[draws, :, :-1] = moved.swapaxes(0, 1)
         if fitted.task.noise_by:
             # The expected square of a row's standardised noise, which for a label is latent.
@@ -208,6 +235,40 @@ def _with_rows(
         _draw_noise_weights(fitted, known, theta, added, (entries.to_features @ squares[entries.row]).T, rng)
     counts[known] += added
     return replace(_with_weights(fitted, known, theta), counts=counts)
+
+
+def _with_choices(fitted: Fitted, rows: Observed) -> Fitted:
+    """A ranking's queries learn, and its items stay: one row says too little of an item beside all others."""
+    assert fitted.counts is not None and isinstance(fitted.task, Ranking)
+    encoder, indices = fitted.encoder, rows.matrix.indices
+    catalogue, width = (
+        fitted.catalogue(field_number(encoder, fitted.task.item, "item", fitted.one_hot)),
+        encoder.n_features + encoder.n_fields,
+    )
+    queries, chosen, *_ = choices_of(encoder, catalogue, rows.renumbered(indices % width, width).matrix)
+    live = keep_entries(
+        rows.matrix, (indices < encoder.n_features) & ~catalogue.holds(encoder)[indices % width]
+    )
+    if not len(features := distinct(live.indices)) or not fitted.model.rank:
+        return fitted
+    live = csr_array(
+        (live.data, features.searchsorted(live.indices), live.indptr), (len(chosen), len(features))
+    )
+    theta, counts = fitted.weights_of(features), fitted.counts.copy()
+    counts[features] += rows.weight @ (live != 0)
+
+    def freedom() -> list[tuple[Features, np.ndarray, np.ndarray]]:
+        return [
+            (
+                members,
+                axes.root[0, 1:],
+                np.sqrt(_variance(fitted, features[members], theta[:, members], axes))[0],
+            )
+            for members, axes in _classes(fitted, features)
+        ]
+
+    theta[0, :, 1:-1] = fold_in(fitted, catalogue, features, live, queries, chosen, rows, freedom)
+    return replace(_with_weights(fitted, features, theta), counts=counts)
 
 
 def _draw_noise_weights(
