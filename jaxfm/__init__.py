@@ -12,13 +12,16 @@ _NAMES = {
     "data.columns": ("Id", "Number", "Tokens"),
     "data.encoder": ("Encoder", "encode", "encoder"),
     "data.rows": ("Rows",),
-    "models.fm": ("FM", "FMParams", "Prior", "init", "score"),
+    "models": ("DeepFM", "DeepFMParams", "FFM", "FFMParams", "XDeepFM", "XDeepFMParams"),
+    "models.core": ("init", "score"),
+    "models.fm": ("FM", "FMParams", "Prior"),
     "models.polynomial": ("from_polynomial", "to_polynomial"),
     "solvers": ("ALS", "Gibbs", "NUTS", "SGD"),
     "tasks": ("Binary", "Ordinal", "Ranking", "Regression"),
     "workflow.diagnose": ("diagnose",),
     "workflow.fit": ("fit",),
-    "workflow.fitted": ("Fitted", "from_params"),
+    "workflow.fitted": ("Fitted",),
+    "workflow.outside": ("from_params",),
     "workflow.interactions": ("interactions",),
     "workflow.predict": ("evaluate", "interval", "predict", "predict_draws", "probabilities"),
     "workflow.recommend": ("recommend", "similar"),
@@ -40,11 +43,17 @@ if TYPE_CHECKING:
     from jaxfm.data.encoder import encode as encode
     from jaxfm.data.encoder import encoder as encoder
     from jaxfm.data.rows import Rows as Rows
+    from jaxfm.models import FFM as FFM
+    from jaxfm.models import DeepFM as DeepFM
+    from jaxfm.models import DeepFMParams as DeepFMParams
+    from jaxfm.models import FFMParams as FFMParams
+    from jaxfm.models import XDeepFM as XDeepFM
+    from jaxfm.models import XDeepFMParams as XDeepFMParams
+    from jaxfm.models.core import init as init
+    from jaxfm.models.core import score as score
     from jaxfm.models.fm import FM as FM
     from jaxfm.models.fm import FMParams as FMParams
     from jaxfm.models.fm import Prior as Prior
-    from jaxfm.models.fm import init as init
-    from jaxfm.models.fm import score as score
     from jaxfm.models.polynomial import from_polynomial as from_polynomial
     from jaxfm.models.polynomial import to_polynomial as to_polynomial
     from jaxfm.solvers import ALS as ALS
@@ -58,8 +67,8 @@ if TYPE_CHECKING:
     from jaxfm.workflow.diagnose import diagnose as diagnose
     from jaxfm.workflow.fit import fit as fit
     from jaxfm.workflow.fitted import Fitted as Fitted
-    from jaxfm.workflow.fitted import from_params as from_params
     from jaxfm.workflow.interactions import interactions as interactions
+    from jaxfm.workflow.outside import from_params as from_params
     from jaxfm.workflow.predict import evaluate as evaluate
     from jaxfm.workflow.predict import interval as interval
     from jaxfm.workflow.predict import predict as predict

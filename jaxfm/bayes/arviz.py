@@ -41,7 +41,7 @@ def to_arviz(fitted: Fitted, X: Any = None, y: Any = None) -> Any:
         # The gap between two cut points is the width of the label between them.
         posterior["cutpoint_gap"] = series["cutpoint_gaps"]
         coords["label"] = [str(label) for label in (fitted.labels or ())[1:-1]]
-    if fitted.model.rank:
+    if fitted.model.rank and not fitted.model_fields:
         names, strengths = field_strengths(fitted)
         first, second = np.nonzero(np.triu(np.isfinite(strengths[0])))
         if len(first):

@@ -49,6 +49,8 @@ class GibbsKernel(MCMCKernel):
     def __init__(
         self, *, model: FM, task: Task, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()
     ) -> None:
+        if not isinstance(model, FM):
+            raise TypeError("GibbsKernel needs an FM. For an FFM, run NUTS on jaxfm.bayes.model.")
         if task == Binary("logit"):
             raise ValueError("GibbsKernel needs the probit link. For logit, run NUTS on jaxfm.bayes.model.")
         self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task

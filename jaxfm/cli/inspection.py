@@ -53,7 +53,7 @@ def inspect(model: Path, plots: Path | None, data: Path | None, target: str | No
         output.print_figures(figures, as_json=False)
     if fitted.is_posterior:
         output.say(f"\nConvergence:\n{_diagnosis(fitted, X)}")
-    if fitted.model.rank and (pairs := jaxfm.interactions(fitted, PAIRS_SHOWN)):
+    if fitted.model.rank and not fitted.model_fields and (pairs := jaxfm.interactions(fitted, PAIRS_SHOWN)):
         pairs[:] = [
             pair._replace(first=output.visible(pair.first), second=output.visible(pair.second))
             for pair in pairs

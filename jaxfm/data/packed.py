@@ -14,6 +14,7 @@ class Packed(NamedTuple):
 
     rows: Rows  # [chunks, slots, width]
     head: Int[ArrayLike, "chunks slots"] | None  # the first slot of each slot's row; None if no row runs on
+    field: Int[ArrayLike, "chunks slots width"] | None = None  # see `pack_by_field`
 
 
 def round_up(size: int, least: int = 1, steps: int = 4) -> int:
@@ -45,6 +46,22 @@ def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[
     cells = slice(matrix.nnz) if is_full else spread(place * width, lengths)
     index.reshape(-1)[cells], value.reshape(-1)[cells] = matrix.indices, matrix.data
     return Packed(Rows(index, value), head), place  # type: ignore[arg-type]
+
+
+def pack_by_field(
+    matrix: csr_array, slots: int, fields: Int[np.ndarray, " features"], count: int, *, steps: int = 4
+) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+    """`pack` with each entry's field, which is None if entry g of every slot is in field g."""
+    n_rows, field = matrix.shape[0], fields[matrix.indices]
+    if 2 * matrix.nnz >= n_rows * count:
+        cells = np.repeat(np.arange(n_rows) * count, np.diff(matrix.indptr)) + field
+        shape = round_up(-(-n_rows // slots), steps=steps), slots, count
+        index, value = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+        index.reshape(-1)[cells], value.reshape(-1)[cells] = matrix.indices, matrix.data
+        if np.count_nonzero(value) == matrix.nnz:  # or some field has two entries in a row
+            return Packed(Rows._make((index, value)), None), np.arange(n_rows)
+    packed, place = pack(matrix, slots, steps=steps)
+    return packed._replace(field=fields[packed.rows.index]), place
 
 
 def in_slots(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxfm.checks import check_positive, check_whole
 from jaxfm.data.packed import Packed
@@ -14,6 +15,7 @@ from jaxfm.data.rows import Rows
 
 Weights = tuple[Float[Array, "*entries"], Float[Array, "*entries rank"]]
 Sums = TypeVar("Sums")
+_MOST_UNROLLED = 64
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class FM:
         if not isinstance(self.prior, Prior):
             raise TypeError(f"FM(prior=) must be a jaxfm.Prior, not {self.prior!r}.")
 
+    def width(self, n_fields: int) -> int:
+        """The factors of one feature."""
+        return self.rank
+
 
 class FMParams(NamedTuple):
     """An FM's parameters. A posterior has one more axis in front, over its draws."""
@@ -75,46 +81,7 @@ class Pool(NamedTuple):
     """What a score needs to know of a set of features. The pools of disjoint sets add."""
 
     own: Float[Array, "*rows"]  # Σ w x − ½ Σ |v x|²
-    factors: Float[Array, "*rows rank"]  # Σ v x
-
-
-def init(
-    key: PRNGKeyArray,
-    model: FM,
-    n_features: int,
-    fields: Int[ArrayLike, " features"] | None = None,
-    *,
-    scale: float = 0.05,
-) -> FMParams:
-    """Parameters to start from: zero bias and linear weights, and factors from N(0, scale²).
-
-    An FM has the same shape whatever its `fields`.
-    """
-    factors = scale * jax.random.normal(key, (n_features, model.rank))
-    return FMParams(jnp.zeros(()), jnp.zeros(n_features), factors)
-
-
-def score(params: FMParams, row: Rows | Float[ArrayLike, " features"]) -> Float[Array, ""]:
-    """The score of one sparse row or dense vector; `jax.vmap(score, (None, 0))` scores many.
-
-        bias + Σ_i w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j
-
-    The pair sum is ½ (|Σ v x|² − Σ |v x|²), which costs O(rank × entries). An index that is out of
-    range gives NaN.
-
-    >>> params = FMParams(jnp.array(1.0), jnp.array([1.0, 2.0]), jnp.array([[1.0], [3.0]]))
-    >>> float(score(params, jnp.array([1.0, 2.0])))
-    12.0
-    """
-    if isinstance(row, Rows):
-        return params.bias + total(pool_rows(params, row, mode="fill"))
-    value = jnp.asarray(row)
-    if value.shape != params.linear.shape or value.ndim != 1:
-        raise ValueError(
-            f"score takes one set of parameters and one vector, but the linear weights have shape "
-            f"{params.linear.shape} and the vector {value.shape}. Use jax.vmap for rows or draws."
-        )
-    return params.bias + total(pool(params.linear, params.factors, value))
+    factors: Float[Array, "*rows rank"]  # Σ v x; in a field-aware model, for each field
 
 
 def pool(
@@ -137,16 +104,46 @@ def pool_alone(
     return Pool(value * (linear[:, None] - 0.5 * value * square), factors[:, None] * value[..., None])
 
 
-def look_up(params: FMParams, index: Int[Array, "*entries"], mode: str = "promise_in_bounds") -> Weights:
+def look_up(params: Any, index: Int[Array, "*entries"], mode: str = "promise_in_bounds") -> Weights:
     """Some features' linear weights and factors. By default the host must have checked the indexes."""
     linear, factors = (
-        jnp.asarray(table).at[index].get(mode=mode, wrap_negative_indices=False) for table in params[1:]
+        jnp.asarray(table).at[index].get(mode=mode, wrap_negative_indices=False) for table in params[1:3]
     )
     return linear, factors
 
 
-def pool_rows(params: FMParams, rows: Rows, mode: str = "promise_in_bounds") -> Pool:
+def pool_rows(params: Any, rows: Rows, mode: str = "promise_in_bounds") -> Pool:
     return pool(*look_up(params, rows.index, mode), rows.value)
+
+
+def pool_table(params: FMParams, rows: Rows) -> Pool:
+    """`pool_rows` for a table that is small beside the rows, such as a batch's own features."""
+    linear, squares = (
+        take(table, rows.index) for table in (params.linear, dot(params.factors, params.factors))
+    )
+    return Pool(dot(rows.value, linear - 0.5 * rows.value * squares), _sum_rows(params.factors, *rows))
+
+
+@jax.custom_jvp
+def _sum_rows(
+    table: Float[Array, "features rank"], index: Int[Array, "rows width"], value: Float[Array, "rows width"]
+) -> Float[Array, "rows rank"]:
+    """Σ v x. Written column by column, XLA makes one pass of it and never stores the gathered vectors."""
+    if index.shape[-1] > _MOST_UNROLLED:
+        return (take(table, index) * value[..., None]).sum(-2)
+    return reduce(jnp.add, (take(table, index[:, at]) * value[:, at, None] for at in range(index.shape[-1])))
+
+
+@_sum_rows.defjvp
+def _sum_rows_jvp(
+    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+) -> tuple[Array, Array]:
+    """In one piece, so that the gradient is one scatter. The values are data, and have no tangent."""
+    return _sum_rows(*primals), (take(tangents[0], primals[1]) * primals[2][..., None]).sum(-2)
+
+
+def take(table: Array, index: Int[Array, "..."]) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def score_chunk(weights_of: Callable[[Int[Array, "..."]], Weights], chunk: Packed) -> Float[Array, " slots"]:

@@ -98,7 +98,7 @@ def step(
         dispersion = loss if isinstance(task, Regression) else None
         learned = penalty.learn(prior, params, centre, usage, mean_curvature, dispersion)
         prior = jax.tree.map(partial(jnp.where, state.sweeps < penalty.FIXED_STEPS), prior, learned)
-    objective = loss + prior.size(params, usage.fields, usage.mass, centre).sum() / usage.total_weight
+    objective = loss + prior.size(params, usage.fields, usage.mass, centre) / usage.total_weight
 
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope

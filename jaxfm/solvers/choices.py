@@ -1,6 +1,6 @@
 """Rankings under SGD: which rows share a batch, what else a step draws at random, and the batch's loss."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.data.packed import round_up
 from jaxfm.data.rows import Rows, from_csr
-from jaxfm.models.fm import Pool, total
+from jaxfm.models.fm import FMParams, Pool, dot, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.problem import Choices
-from jaxfm.solvers.sweep import take
 from jaxfm.tasks import Ranking
 
 RIVALS = {"softmax": 128, "bpr": 32}
+FEW_RIVALS = 8
 PARTNERS = 8  # of each row of a group
 RUN = 16  # rows of a group that stay together
 
@@ -35,6 +35,7 @@ class Contest(NamedTuple):
     items: Int[Array, " slots+rivals"]
     rows: Rows
     stands_for: Float[Array, " rivals"]
+    field: Int[Array, "slots+rivals width"] | None = None
 
 
 class Spans(NamedTuple):
@@ -78,13 +79,26 @@ def draw_contest(task: Ranking, shelf: Shelf, chosen: Int[Array, " slots"], key:
     )
 
 
-def contest_deviance(task: Ranking, queries: Pool, items: Pool, contest: Contest) -> Float[Array, " slots"]:
-    """A query's own terms are the same for every item, so they drop out."""
-    n, own = len(queries.own), total(items)
-    chosen = own[:n] + (queries.factors * items.factors[:n]).sum(-1)
-    rivals = own[n:] + matmul(queries.factors, items.factors[n:].T)
+def contest_deviance(
+    task: Ranking, params: Any, queries: Pool, items: Pool, contest: Contest, dropout: Any
+) -> Float[Array, " slots"]:
+    n, ids = len(queries.own), contest.items
+    if isinstance(params, FMParams):
+        # A query's own terms are the same for every item, so they drop out.
+        own = total(items)
+        chosen = own[:n] + dot(queries.factors, items.factors[:n])
+        rivals = own[n:] + matmul(queries.factors, items.factors[n:].T)
+        return task.choice_deviance(chosen, rivals, contest.stands_for, ids[:n, None] == ids[n:])
+    # The other models score every pair afresh, so each row meets only a few rivals, from all over the list.
+    stride = len(contest.stands_for) // FEW_RIVALS
+    met = (np.arange(n)[:, None] % stride + stride * np.arange(FEW_RIVALS)).astype("i4")
+    places = np.column_stack([np.arange(n, dtype="i4"), n + met])
+    pairs = jax.tree.map(
+        lambda query, item: jax.lax.collapse(query[:, None] + item[places], 0, 2), queries, items
+    )
+    scores = params.total(pairs, dropout).reshape(places.shape)
     return task.choice_deviance(
-        chosen, rivals, contest.stands_for, contest.items[:n, None] == contest.items[n:]
+        scores[:, 0], scores[:, 1:], stride * contest.stands_for[met], ids[:n, None] == ids[n + met]
     )
 
 

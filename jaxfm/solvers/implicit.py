@@ -18,13 +18,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
-from jaxfm.models.fm import FMParams, dot
+from jaxfm.models.fm import FMParams, dot, take
 from jaxfm.solvers import penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.penalty import L2, Penalty, Usage
 from jaxfm.solvers.plan import Plan, Tiles
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
-from jaxfm.solvers.sweep import take
 from jaxfm.tasks.ranking import confidence
 
 SWEEPS = 8  # by default
@@ -114,7 +113,7 @@ def step(key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
 
     # Stages without rows come after the two that have them.
     factors, loss = lax.fori_loop(0, 2, visit, (params.factors, jnp.zeros((), "f4")))
-    size = state.penalty.size(params, usage.fields, usage.mass, state.side and state.side.centre).sum()
+    size = state.penalty.size(params, usage.fields, usage.mass, state.side and state.side.centre)
     params, fit = params._replace(factors=factors), state.side
     if layout and fit:
         fit, params = side_penalty.refit(layout, fit, params, state.penalty, usage, jnp.ones((), "f4"))

@@ -1,5 +1,8 @@
 """The Bayesian FM as a NumPyro model: the distribution that the Gibbs sampler draws from."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +13,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
 from jaxfm.data.side import Side
-from jaxfm.models.fm import FM, FMParams, Pool, join, pool_rows, total
+from jaxfm.models import FFM, FFMParams
+from jaxfm.models.core import pool_chunk
+from jaxfm.models.fields import Fields as ModelFields
+from jaxfm.models.fm import FM, FMParams, Pool, look_up, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.hierarchy import outer_scales
 from jaxfm.solvers.noise import LOG_SHAPE_RANGE
@@ -22,20 +28,27 @@ from jaxfm.tasks.ordinal import bounds
 Fields = Int[ArrayLike, " features"] | None
 
 
-def prior(model: FM, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()) -> FMParams:
+def prior(model: FM | FFM, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()) -> Any:
     """Sample an FM's parameters inside a NumPyro model. docs/bayes.md lists the sites.
 
     Each field's weights are θ ~ N(μ, Σ), with μ and Σ learned. The sampled sites are non-centred, and the
     result is recorded as the deterministic sites "linear" and "factors".
 
     Args:
-        model: an `FM`, whose `prior` suits a target of about unit scale.
+        model: an `FM` or `FFM`, whose `prior` suits a target of about unit scale.
         n_features: the number of features.
         fields: the field of each feature, numbered from 0; one field if None. It must not be traced.
         side: `encoder.side`, which shifts the mean of each id by its attributes and history.
     """
     fields = checked_fields(n_features, fields)
     check_side(side, fields)
+    if isinstance(model, FFM):
+        own = ModelFields(fields, n_features)
+        return model.around(
+            None, prior(FM(model.width(own.count), prior=model.prior), n_features, fields, side), own
+        )
+    if not isinstance(model, FM):
+        raise TypeError(f"There is a prior for FM and FFM, and none for {model!r}.")
     n_fields, k, settings = int(fields.max()) + 1, model.linear + model.rank, model.prior
     factor_scale = numpyro.sample("factor_scale", dist.HalfNormal(settings.factors))
     outer = outer_scales(model, factor_scale)
@@ -107,31 +120,46 @@ def model(
     rows: Rows | Packed | Float[ArrayLike, "rows features"],
     y: Float[ArrayLike, " rows"] | None = None,
     *,
-    model: FM,
+    model: FM | FFM,
     task: Task,
     n_features: int,
     fields: Fields = None,
     side: tuple[Side, ...] = (),
     weights: Float[ArrayLike, " rows"] | None = None,
+    model_fields: Fields = None,
 ) -> None:
     """`prior` and the task's likelihood, observed at the site "y".
 
     Args:
         rows: `Rows`, or a dense matrix.
         y: a standardised target, 0 and 1 for `Binary`, or positions among the labels for `Ordinal`.
-        model: an `FM`.
+        model: an `FM` or `FFM`.
         task: `Binary` is probit unless it says otherwise, `Ordinal` needs its `labels`, and `noise_by`
             names fields by number.
         n_features: the number of features.
         fields: the field of each feature.
         side: `encoder.side`.
         weights: how many times each row counts.
+        model_fields: the fields of an `FFM`, if they are not `fields`, which group the prior.
     """
+    packed, finer = _as_packed(rows, n_features), None
+    if isinstance(model, FFM):
+        finer = ModelFields(
+            checked_fields(n_features, fields if model_fields is None else model_fields), n_features
+        )
+        packed = packed._replace(field=jnp.asarray(finer.numbers).at[packed.rows.index].get(mode="clip"))
+    elif not isinstance(model, FM):
+        raise TypeError(f"There is a prior for FM and FFM, and none for {model!r}.")
     # The cut points take the place of the bias.
-    own = FM(model.rank, False, model.linear, model.prior) if isinstance(task, Ordinal) else model
-    params = prior(own, n_features, fields, side)
-    packed = _as_packed(rows, n_features)
-    score = params.bias + total(_pool(params, packed))
+    has_bias = model.bias and not isinstance(task, Ordinal)
+    params = prior(
+        FM(model.width(finer.count if finer else 1), has_bias, model.linear, model.prior),
+        n_features,
+        fields,
+        side,
+    )
+    params = FFMParams._make((*params, finer)) if finer else params
+    score = params.bias + (params.total if finer else total)(_pool(params, packed))
     precision = jnp.ones_like(score)
     if task.noise_by:
         log_weights = jnp.log(_noise_weights(task, checked_fields(n_features, fields)))
@@ -294,6 +322,6 @@ def _as_packed(rows: Rows | Packed | ArrayLike, n_features: int) -> Packed:
     return Packed(jax.tree.map(lambda part: jnp.asarray(part)[None], rows), None)
 
 
-def _pool(params: FMParams, packed: Packed) -> Pool:
-    pooled = jax.vmap(lambda chunk: join(pool_rows(params, chunk.rows, mode="fill"), chunk.head))(packed)
+def _pool(params: Any, packed: Packed) -> Pool:
+    pooled = jax.vmap(partial(pool_chunk, params, partial(look_up, params, mode="fill")))(packed)
     return jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), pooled)

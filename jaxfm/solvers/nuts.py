@@ -56,6 +56,7 @@ class NUTS(Sampler):
             n_features=len(problem.fields),
             fields=problem.fields,
             side=problem.side,
+            model_fields=problem.model_fields.numbers if problem.model_fields else None,
         )
         kernel = infer.NUTS(bound, target_accept_prob=self.target_accept, init_strategy=infer.init_to_median)
         mcmc = infer.MCMC(
@@ -83,4 +84,6 @@ class NUTS(Sampler):
             **trace,
         }
         draw = draw_from_sites(mcmc.get_samples())
+        if problem.model_fields:
+            draw = draw._replace(params=problem.model.around(None, draw.params, problem.model_fields))
         return jax.tree.map(lambda part: np.asarray(part, np.float32), draw), trace

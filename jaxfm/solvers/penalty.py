@@ -18,15 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxfm.data.packed import Packed, in_slots, pack
+from jaxfm.data.packed import Packed, in_slots, round_up
 from jaxfm.data.table import match_names
-from jaxfm.models.fm import FMParams, look_up, score_chunk
+from jaxfm.models import FFMParams
+from jaxfm.models.core import score_chunk
+from jaxfm.models.fm import FMParams, look_up, take
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import as_table
 from jaxfm.tasks import Pointwise, Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
+_SAMPLE = 2**15
 L2 = float | Sequence[float] | Mapping[Hashable, float] | None
 
 
@@ -48,13 +51,16 @@ class Penalty(NamedTuple):
         fields: Int[Array, " n"],
         mass: Float[Array, " n"],
         centre: Float[Array, "n k"] | None,
-    ) -> Float[Array, " n"]:
-        """Each feature's penalty. Its flat part pulls toward what side information suggests."""
-        l2 = self.of(fields, mass)
-        size = l2[:, 0] * params.linear**2 + (l2[:, 1:] * params.factors**2).sum(-1)
-        if centre is None:
-            return size
-        return size + (self.flat[fields] * centre * (centre - 2 * as_table(params))).sum(-1)
+        share: Float[Array, " n"] | float = 1.0,
+    ) -> Float[Array, ""]:
+        """These features' penalty. `share` is that of its flat part, which pulls toward `centre`."""
+        size = jnp.zeros((), "f4")
+        for weights, columns in ((params.linear[:, None], slice(1)), (params.factors, slice(1, None))):
+            flat = take(self.flat[:, columns], fields) * jnp.reshape(share, (-1, 1))
+            size += ((flat + take(self.per_row[:, columns], fields) * mass[:, None]) * weights**2).sum()
+            if centre is not None:
+                size += (flat * centre[:, columns] * (centre[:, columns] - 2 * weights)).sum()
+        return size
 
 
 class Usage(NamedTuple):
@@ -64,6 +70,7 @@ class Usage(NamedTuple):
     mass: Float[Array, " features"]  # Σ weight · x²
     entries_per_row: Float[Array, " fields"]
     total_weight: Float[Array, ""]
+    sample: tuple[Int[Array, " some"], Float[Array, " some"]] | None = None  # and how many each stands for
 
 
 def check_l2(solver: object) -> None:
@@ -76,12 +83,21 @@ def check_l2(solver: object) -> None:
 
 
 def usage(problem: Problem) -> Usage:
-    matrix, size, total = problem.matrix, padded_features(len(problem.fields)), problem.weight.sum()
-    mass = np.pad(problem.weight @ matrix.power(2), (0, size - len(problem.fields)))
+    spare, total = (0, padded_features(len(problem.fields)) - len(problem.fields)), problem.total_weight
     entries = np.bincount(problem.fields, problem.counts, problem.n_fields)
-    fields = np.pad(problem.fields, (0, size - len(problem.fields)))
-    floats = (np.asarray(part, np.float32) for part in (mass, entries / total, total))
-    return Usage(*jax.device_put((fields.astype(np.int32), *floats)))
+    floats = (np.asarray(part, np.float32) for part in (np.pad(problem.mass, spare), entries / total, total))
+    sample = _sample(problem) if len(problem.fields) > 2 * _SAMPLE else None
+    return Usage(*jax.device_put((np.pad(problem.fields, spare).astype(np.int32), *floats, sample)))
+
+
+def _sample(problem: Problem) -> tuple[Int[np.ndarray, " some"], Float[np.ndarray, " some"]]:
+    """The penalty of a large table is learned from each field's commonest features and some of the rest."""
+    fields, mass = problem.fields, problem.mass.astype(float)
+    claim = sum(part / (np.bincount(fields, part)[fields] + 1e-30) for part in (mass, np.sign(mass)))
+    chance = np.minimum(claim * (_SAMPLE - 1) / np.sum(claim), 1)
+    chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0))
+    spare = (0, _SAMPLE - len(chosen))
+    return np.pad(chosen, spare).astype(np.int32), np.pad(1 / chance[chosen], spare).astype(np.float32)
 
 
 def first_penalty(
@@ -98,7 +114,7 @@ def first_penalty(
     """
 
     def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
-        return np.tile(np.array([linear] + [factor] * problem.model.rank, np.float32), (problem.n_fields, 1))
+        return np.tile(np.array([linear] + [factor] * problem.width, np.float32), (problem.n_fields, 1))
 
     usual = problem.first_factor_scale() ** 2
     variance = by_weight(0.2, lenience * max(0.25 / problem.pairs, usual))
@@ -111,8 +127,8 @@ def first_penalty(
     )
     if l2 is not None or not problem.is_warm or isinstance(task, Ranking):
         return first
-    some = slice(None, None, len(problem.y) // 2**14 + 1)
-    packed, place = pack(problem.matrix[some], 2**15)
+    some = slice(None, None, len(problem.y) * problem.width // 2**18 + len(problem.y) // 2**14 + 1)
+    packed, place = problem.pack(problem.matrix[some], round_up(len(problem.y[some]), steps=1))
     y, weight = (
         in_slots(part[some], packed, place)[: packed.rows.index.shape[1]]
         for part in (problem.y, problem.weight)
@@ -154,11 +170,13 @@ def derivatives(
 
 
 def information(
-    old: Penalty, params: FMParams, usage: Usage, curvature: Float[Array, ""]
+    old: Penalty, params: FMParams, usage: Usage, curvature: Float[Array, ""], stands_for: Array | float = 1.0
 ) -> tuple[Float[Array, "features k"], Float[Array, "fields k"]]:
     """How firmly the rows hold each weight, and the mean square of each field's partners."""
     mass = usage.mass[:, None]
-    signal = _partners(usage, _by_fields(usage, mass * as_table(params) ** 2) / usage.total_weight, 1.0)
+    signal = _partners(
+        params, usage, _by_fields(usage, stands_for * mass * as_table(params) ** 2) / usage.total_weight, 1.0
+    )
     return mass * (curvature * signal + old.per_row)[usage.fields], signal
 
 
@@ -180,14 +198,29 @@ def learn(
         curvature: the mean second derivative of half the deviance in the score.
         deviance: the mean squared error of a regression; None where the dispersion is 1.
     """
-    known, signal = information(old, params, usage, curvature)
+    if usage.sample:
+        features, stands_for = usage.sample
+        linear, factors, fields, mass, centre = jax.tree.map(
+            lambda table: take(table, features), (*params[1:3], *usage[:2], centre)
+        )
+        params, usage = (
+            params._replace(linear=linear, factors=factors),
+            usage._replace(fields=fields, mass=mass),
+        )
+    else:
+        stands_for = jnp.ones(1, "f4")
+
+    def by_field(values: Float[Array, "features k"]) -> Float[Array, "fields k"]:
+        return _by_fields(usage, stands_for[:, None] * values)
+
+    known, signal = information(old, params, usage, curvature, stands_for[:, None])
     own = as_table(params) if centre is None else (as_table(params) - centre) * (usage.mass > 0)[:, None]
     variance = old.dispersion / (old.flat[usage.fields] + known)
-    doubt = _by_fields(usage, usage.mass[:, None] * variance) / usage.total_weight
-    partner_doubt = _partners(usage, doubt, 0.0)
+    doubt = by_field(usage.mass[:, None] * variance) / usage.total_weight
+    partner_doubt = _partners(params, usage, doubt, 0.0)
     # MacKay's (1992) rule: the squares are shared among the weights that the rows determine.
-    determined = _by_fields(usage, variance * known / old.dispersion)
-    prior_variance = (_by_fields(usage, own**2) + 1e-6 * old.prior_variance) / (determined + 1e-6)
+    determined = by_field(variance * known / old.dispersion)
+    prior_variance = (by_field(own**2) + 1e-6 * old.prior_variance) / (determined + 1e-6)
     # Everything moves by limited steps, since the weights have yet to answer the change.
     prior_variance = jnp.clip(prior_variance, old.prior_variance / 2, old.prior_variance * 2)
     prior_variance = jnp.clip(prior_variance, old.least_variance, 10)
@@ -203,9 +236,18 @@ def _by_fields(usage: Usage, values: Float[Array, "features k"]) -> Float[Array,
     return jax.ops.segment_sum(values, usage.fields, len(usage.entries_per_row))
 
 
-def _partners(usage: Usage, per_row: Float[Array, "fields k"], linear: float) -> Float[Array, "fields k"]:
+def _partners(
+    params: FMParams, usage: Usage, per_row: Float[Array, "fields k"], linear: float
+) -> Float[Array, "fields k"]:
     """From each field's share of a sum over a row, the share of all entries but one of that field."""
-    others = per_row.sum(0) - per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
+    own = per_row / jnp.maximum(usage.entries_per_row, 1)[:, None]
+    others = per_row.sum(0) - own
+    if isinstance(params, FFMParams):  # where a vector for field g meets g's vectors for this field alone
+        shape = len(own), len(own), -1
+        crossed = per_row[:, 1:].reshape(shape).swapaxes(0, 1) - np.eye(len(own), dtype="f4")[
+            ..., None
+        ] * own[:, 1:].reshape(shape)
+        others = others.at[:, 1:].set(crossed.reshape(len(own), -1))
     return jnp.maximum(others, 0).at[:, 0].set(linear)
 
 
@@ -220,7 +262,7 @@ def _settle(
     y: Array,
     weight: Array,
 ) -> Penalty:
-    score = score_chunk(partial(look_up, params), rows)
+    score = score_chunk(params, partial(look_up, params), rows)
     loss, _, curvature = (weight @ part / weight.sum() for part in derivatives(task, params.bias, score, y))
     deviance = loss if isinstance(task, Regression) else None
     return jax.lax.fori_loop(
@@ -228,11 +270,12 @@ def _settle(
     )
 
 
-def _read_l2(l2: L2, names: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
+def _read_l2(l2: L2, every: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
+    names = tuple(dict.fromkeys(every))
     if isinstance(l2, Mapping):
         named = dict(zip(match_names(l2, names, "which l2 names"), l2.values(), strict=True))
         l2 = [named[name] for name in names if name in named]
     values = np.array(l2, np.float32)
     if values.shape not in ((), (len(names),)):
         raise ValueError(f"l2 must be one number, or one for each of the {len(names)} fields {names}.")
-    return np.broadcast_to(values, len(names))
+    return np.broadcast_to(values, len(names))[[names.index(name) for name in every]]

@@ -1,9 +1,10 @@
 """What every solver is given, and what it hands to the loop that drives it."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
+from jaxfm.data.packed import Packed, pack, pack_by_field
 from jaxfm.data.side import Side
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models.core import blank_params, with_tables
+from jaxfm.models.fields import Fields
+from jaxfm.models.fm import FMParams
 from jaxfm.solvers.plan import padded_features
 from jaxfm.tasks import Task
 
@@ -33,14 +37,26 @@ class Choices(NamedTuple):
     features: Int[np.ndarray, " items"]  # each item's own
 
 
+class Streamed(NamedTuple):
+    """Rows that are not in memory, and their totals."""
+
+    shards: Callable[[], Iterator[tuple[csr_array, np.ndarray, np.ndarray]]]  # each a matrix, y and weights
+    folder: Path
+    n_rows: int
+    total_weight: float
+    counts: Float[np.ndarray, " features"]
+    mass: Float[np.ndarray, " features"]
+
+
 @dataclass(frozen=True)
 class Problem:
     """Checked training rows, in standardised units. The task's link and labels are filled in.
 
-    `start` holds parameters to start from, with an intercept as `first_params` has it.
+    `start` holds parameters to start from, with an intercept as `first_params` has it. With a `stream`, the
+    rows here are a sample of it. `model_fields` are those of a field-aware model, which may be finer.
     """
 
-    model: FM
+    model: Any
     task: Task
     matrix: csr_array
     y: Float[np.ndarray, " rows"]
@@ -49,20 +65,35 @@ class Problem:
     field_names: tuple[str, ...]
     noise_fields: tuple[int, ...] = ()
     side: tuple[Side, ...] = ()
-    start: FMParams | None = None
+    start: Any = None
     choices: Choices | None = None
     groups: Int[np.ndarray, " rows"] | None = None  # of `Ranking(group=)`
+    model_fields: Fields | None = None
+    stream: Streamed | None = None
 
     @property
     def n_fields(self) -> int:
         return len(self.field_names)
 
     @property
+    def width(self) -> int:
+        """The factors of one feature."""
+        return self.model.width(self.model_fields.count if self.model_fields else 1)
+
+    @property
+    def n_rows(self) -> int:
+        return self.stream.n_rows if self.stream else len(self.y)
+
+    @property
+    def total_weight(self) -> float:
+        return self.stream.total_weight if self.stream else float(self.weight.sum())
+
+    @property
     def is_warm(self) -> bool:
         """Whether `start` has been fitted, unlike `jaxfm.init`'s zero linear weights and small factors."""
         if self.start is None:
             return False
-        _, linear, factors = self.start
+        linear, factors = self.start[1:3]
         return bool(linear.any() or (factors.size and factors.std() > 0.7 * self.first_factor_scale()))
 
     def one_hot_fields(self) -> tuple[int, ...]:
@@ -77,29 +108,43 @@ class Problem:
         if wrong := [self.field_names[field] for field in self.noise_fields if field not in one_hot]:
             raise ValueError(f"noise_by takes id columns, which {wrong[0]!r} is not.")
 
-    def first_params(self) -> FMParams:
+    def pack(self, matrix: csr_array, slots: int) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+        fields = self.model_fields
+        return pack_by_field(matrix, slots, fields.numbers, fields.count) if fields else pack(matrix, slots)
+
+    def first_params(self) -> Any:
         """In the solvers' padded tables: `start`, or else zeros and the intercept that fits the target."""
         size = padded_features(len(self.fields))
         if self.start is not None:
-            (bias, linear, factors), spare = self.start, (0, size - len(self.fields))
-            padded = bias, np.pad(linear, spare), np.pad(factors, [spare, (0, 0)])
-            return FMParams(*(filled(np.shape(part), np.asarray(part)) for part in padded))
+            (linear, factors), spare = self.start[1:3], (0, size - len(self.fields))
+            padded = self.start._replace(
+                linear=np.pad(linear, spare), factors=np.pad(factors, [spare, (0, 0)])
+            )
+            return jax.tree.map(lambda part: filled(np.shape(part), np.asarray(part)), padded)
         intercept = self.task.first_intercept(self.y, self.weight)
         bias = filled(intercept.shape, intercept if self.model.bias or intercept.ndim else 0)
-        return FMParams(bias, filled(size), filled((size, self.model.rank)))
+        tables = FMParams(bias, filled(size), filled((size, self.width)))
+        if self.model_fields is None:
+            return tables
+        shapes = blank_params(self.model, self.model_fields)
+        return with_tables(jax.tree.map(lambda part: filled(part.shape), shapes), tables)
 
     @cached_property
     def counts(self) -> Float[np.ndarray, " features"]:
         """The rows that hold each feature, by weight."""
-        holds = csr_array(
-            (np.ones(self.matrix.nnz), self.matrix.indices, self.matrix.indptr), self.matrix.shape
-        )
-        return (self.weight @ holds).astype(np.float32)
+        return self.stream.counts if self.stream else sum_columns(self.matrix, self.weight, 0)
+
+    @cached_property
+    def mass(self) -> Float[np.ndarray, " features"]:
+        """Σ weight · x² for each feature."""
+        if self.stream:
+            return self.stream.mass
+        return self.counts if (self.matrix.data == 1).all() else sum_columns(self.matrix, self.weight, 2)
 
     @cached_property
     def pairs(self) -> float:
         """About how many pairs of unit entries a row holds."""
-        squares = np.average(self.matrix.power(2).sum(1), weights=self.weight)
+        squares = self.mass.sum(dtype=float) / self.total_weight
         return max(float(squares * (squares - 1) / 2), 1.0)
 
     def fingerprint(self) -> int:
@@ -111,6 +156,14 @@ class Problem:
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""
         return 0.25 * self.pairs**-0.15
+
+
+def sum_columns(
+    matrix: csr_array, weight: Float[np.ndarray, " rows"], power: int
+) -> Float[np.ndarray, " features"]:
+    """Σ weight · xᵖᵒʷᵉʳ over each column's entries."""
+    values = matrix.data.astype(float) ** power if power else np.ones(matrix.nnz)
+    return (weight @ csr_array((values, matrix.indices, matrix.indptr), matrix.shape)).astype(np.float32)
 
 
 def filled(shape: int | tuple[int, ...], value: float | np.ndarray = 0, dtype: str = "f4") -> Array:
@@ -127,7 +180,7 @@ def derive_key(key: PRNGKeyArray, *numbers: int) -> PRNGKeyArray:
 class Draw(NamedTuple):
     """Parameters, and what else a prediction needs, under the names of the NumPyro model's sites."""
 
-    params: FMParams
+    params: Any
     hyper: dict[str, Float[Array, "..."]]
 
 
@@ -141,11 +194,11 @@ def draw_from_sites(sites: Mapping[str, Any]) -> Draw:
 
 def without_padding(draw: Draw, n_features: int) -> Draw:
     """A solver's draw with its tables cut to the real features."""
-    bias, linear, factors = draw.params
+    bias, linear, factors = draw.params[:3]
     hyper = {
         name: part[:n_features] if name == "noise_weights" else part for name, part in draw.hyper.items()
     }
-    return Draw(FMParams(bias, linear[:n_features], factors[:n_features]), hyper)
+    return Draw(with_tables(draw.params, (bias, linear[:n_features], factors[:n_features])), hyper)
 
 
 class Run(NamedTuple):
@@ -155,3 +208,4 @@ class Run(NamedTuple):
     step: Callable[[PRNGKeyArray, Any, Any], tuple[Any, Figures]]
     data: Any
     draw: Callable[[Any], Draw]
+    on_plateau: Callable[[Any], Any] = lambda state: state  # after a step without a gain on validation rows

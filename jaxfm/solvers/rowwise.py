@@ -11,74 +11,109 @@ from jaxtyping import Array, Float, Int
 
 from jaxfm.data.packed import round_up
 from jaxfm.data.rows import Rows
-from jaxfm.models.fm import FMParams
+from jaxfm.models.core import with_tables
+from jaxfm.models.fm import FMParams, dot, take
 from jaxfm.solvers.penalty import Usage
-from jaxfm.solvers.sweep import take
+from jaxfm.solvers.plan import padded_features
 
 
 class Touched(NamedTuple):
     """The distinct features of each batch. Padding points to the tables' spare last row."""
 
     features: Int[Array, "*batches touched"]
-    share: Float[
-        Array, "*batches touched"
-    ]  # of the feature's penalty: this batch's part of its Σ weight · x²
+    field: Int[Array, "*batches touched"]
+    mass: Float[Array, "*batches touched"]  # the batch's part of the feature's Σ weight · x²
+    share: Float[Array, "*batches touched"]  # that part over the whole
 
 
 @cache
-def adagrad(learning_rate: float, initial_accumulator: float) -> optax.GradientTransformation:
+def adagrad(
+    linear_rate: float, factor_rate: float, initial_accumulator: float
+) -> optax.GradientTransformation:
     """AdaGrad with one accumulator for all of a feature's factors, which halves the memory that it moves."""
 
-    def init(params: FMParams) -> FMParams:
-        linear = jnp.full_like(params.linear, initial_accumulator)
-        return FMParams(jnp.full_like(params.bias, initial_accumulator), linear, linear[:, None])
+    def squares(part: Array) -> Array:
+        return dot(part, part)[:, None] / max(part.shape[1], 1) if part.ndim == 2 else part**2
 
-    def update(
-        gradient: FMParams, sums: FMParams, params: FMParams | None = None
-    ) -> tuple[FMParams, FMParams]:
-        factors = (gradient.factors**2).sum(-1, keepdims=True) / max(gradient.factors.shape[-1], 1)
-        sums = jax.tree.map(jnp.add, sums, FMParams(gradient.bias**2, gradient.linear**2, factors))
-        return jax.tree.map(
-            lambda part, sum: -learning_rate * part * jax.lax.rsqrt(sum), gradient, sums
-        ), sums
+    def change(part: Array, total: Array) -> Array:
+        return -(factor_rate if part.ndim == 2 else linear_rate) * jax.lax.rsqrt(total) * part
+
+    def init(params: Any) -> Any:
+        return jax.tree.map(lambda part: jnp.full_like(squares(part), initial_accumulator), params)
+
+    def update(gradient: Any, sums: Any, params: Any = None) -> tuple[Any, Any]:
+        sums = jax.tree.map(lambda total, part: total + squares(part), sums, gradient)
+        return jax.tree.map(change, gradient, sums), sums
 
     return optax.GradientTransformation(init, update)
 
 
+@cache
+def with_adam(tables: optax.GradientTransformation, learning_rate: float) -> optax.GradientTransformation:
+    """`tables` for the bias and the tables, and Adam for a network."""
+
+    def labels(params: Any) -> Any:
+        return with_tables(jax.tree.map(lambda _: "network", params), ["tables"] * 3)
+
+    return optax.partition({"tables": tables, "network": optax.adam(learning_rate)}, labels)
+
+
 @jax.jit
-def as_if_run(sums: FMParams, usage: Usage, batch_size: int) -> FMParams:
+def as_if_run(state: Any, usage: Usage, batch_size: int) -> Any:
     """About the accumulators of some epochs. Fresh ones would take steps that wreck a good start."""
-    epochs = 5 / batch_size**2
-    mass = epochs * usage.mass
-    return FMParams(
-        sums.bias + epochs * usage.total_weight, sums.linear + mass, sums.factors + 0.05 * mass[:, None]
-    )
+
+    def aged(sums: Any) -> Any:
+        epochs = 5 / batch_size**2
+        bias, mass = sums.bias + epochs * usage.total_weight, epochs * usage.mass
+        return with_tables(sums, (bias, sums.linear + mass, sums.factors + 0.05 * mass[:, None]))
+
+    if isinstance(state, optax.PartitionState):
+        tables = state.inner_states["tables"]
+        return state._replace(
+            inner_states={
+                **state.inner_states,
+                "tables": tables._replace(inner_state=aged(tables.inner_state)),
+            }
+        )
+    return aged(state)
 
 
 def find_touched(
-    rows: Rows, weight: Float[np.ndarray, "batches slots"], mass: Float[np.ndarray, " features"]
+    rows: Rows,
+    weight: Float[np.ndarray, "batches slots"],
+    mass: Float[np.ndarray, " features"],
+    fields: Int[np.ndarray, " features"],
 ) -> tuple[Rows, Touched]:
     """Each batch's distinct features, and its rows with indexes into those."""
-    n_batches, spare = len(weight), len(mass) - 1
-    index = np.where(rows.value != 0, rows.index, spare).reshape(n_batches, -1)
-    # Sorting (feature, cell) as one integer is several times faster than an argsort.
-    keys = index.astype(np.int64) << 32 | np.arange(index.shape[1])
-    keys.sort(axis=1)
-    ordered, cells = (keys >> 32).astype(np.int32), keys.astype(np.int32)
-    place = np.cumsum(np.diff(ordered, axis=1, prepend=ordered[:, :1]) != 0, axis=1, dtype=np.int32)
-    size = round_up(place.max() + 1, steps=8)
-    features, batch = np.full((n_batches, size), spare, np.int32), np.arange(n_batches)[:, None]
-    features[batch, place], index[batch, cells] = ordered, place
-    masses = np.bincount(
-        (index + batch * size).ravel(), (rows.value**2 * weight[..., None]).ravel(), features.size
-    )
-    share = masses.reshape(features.shape) / np.maximum(mass[features], 1e-30)
-    local, *touched = jax.device_put((index.reshape(rows.index.shape), features, share.astype(np.float32)))
-    return rows._replace(index=local), Touched(*touched)
+    n_batches, spare = len(weight), padded_features(len(mass)) - 1
+    cells = rows.index[0].size
+    features, masses, local = [], [], np.empty((n_batches, cells), np.int32)
+    # A few batches at a time, which keeps the sort in cache.
+    for some in np.array_split(np.arange(n_batches), min(n_batches * cells // 2**17 + 1, n_batches)):
+        value = rows.value[some]
+        # Sorting (feature, cell) as one integer is several times faster than an argsort.
+        keys = np.where(value != 0, rows.index[some], spare).reshape(len(some), -1).astype(np.int64) << 32
+        keys |= np.arange(keys.size).reshape(keys.shape)
+        keys.sort(axis=1)
+        ordered, cell = (keys >> 32).astype(np.int32), keys.astype(np.int32)
+        is_first = np.diff(ordered, axis=1, prepend=np.int32(-1)) != 0
+        place = np.cumsum(is_first, axis=1, dtype=np.int32) - 1
+        local[some[0] : some[-1] + 1].reshape(-1)[cell] = place
+        each = (value**2 * weight[some, :, None]).reshape(-1)[cell.ravel()]
+        ends = np.cumsum(place[:, -1] + 1)[:-1]
+        features += np.split(ordered[is_first], ends)
+        masses += np.split(np.add.reduceat(each, np.flatnonzero(is_first)), ends)
+    shape = n_batches, round_up(max(map(len, features)), steps=8)
+    is_used = np.arange(shape[1]) < np.array(list(map(len, features)))[:, None]
+    feature, own = np.full(shape, spare, np.int32), np.zeros(shape, np.float32)
+    feature[is_used], own[is_used] = np.concatenate(features), np.concatenate(masses)
+    share = own / np.maximum(mass.take(feature, mode="clip"), 1e-30)
+    touched = Touched._make((feature, fields.take(feature, mode="clip").astype(np.int32), own, share))
+    return Rows._make((local.reshape(rows.index.shape), rows.value)), touched
 
 
 def touch(
-    rows: Rows, share: Float[Array, " features"], marks: Int[Array, " features"]
+    rows: Rows, share: Float[Array, " features"], usage: Usage, marks: Int[Array, " features"]
 ) -> tuple[Rows, Touched, Int[Array, " features"]]:
     """`find_touched` on the device, for rows that a step draws itself. `marks` is scratch space.
 
@@ -88,8 +123,9 @@ def touch(
     cells = jnp.arange(len(index), dtype="i4")
     marks = marks.at[index].set(cells, mode="promise_in_bounds")
     local = take(marks, index)
+    own = jnp.zeros(len(index), "f4").at[local].add(take(share, index))
     touched = Touched(
-        jnp.where(local == cells, index, spare), jnp.zeros(len(index), "f4").at[local].add(take(share, index))
+        jnp.where(local == cells, index, spare), take(usage.fields, index), own * take(usage.mass, index), own
     )
     return rows._replace(index=local.reshape(rows.index.shape)), touched, marks
 

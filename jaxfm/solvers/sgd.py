@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +11,19 @@ import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
+from optax import GradientTransformation as Optimizer
 
+from jaxfm.backend import costs
 from jaxfm.checks import check_whole
-from jaxfm.data.packed import Packed, in_slots, pack, round_up
-from jaxfm.models.fm import FM, FMParams, join, look_up, pool_rows, score_chunk
-from jaxfm.solvers import choices, penalty, rowwise, side, side_penalty
+from jaxfm.data.packed import Packed, round_up
+from jaxfm.models import FFM, DeepFM, Model, XDeepFM
+from jaxfm.models.core import pool_chunk, score_chunk, with_tables
+from jaxfm.models.deep import Dropout
+from jaxfm.models.fm import FM, Pool, join, look_up, pool_table, take, total
+from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
+from jaxfm.solvers.batching import Batch, Shard, Spilled
 from jaxfm.solvers.penalty import L2, Penalty, Usage
-from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
-from jaxfm.solvers.rowwise import Touched
+from jaxfm.solvers.problem import Draw, Figures, Problem, Run, derive_key, filled
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, ordinal, plain
 from jaxfm.tasks.ranking import confidence
 
@@ -27,7 +33,7 @@ class SGD:
     """Minimises the objective of `ALS`. A step descends a batch's mean of half of it.
 
     Attributes:
-        optimizer: any optax optimiser; by default AdaGrad, updating only the features in each batch.
+        optimizer: any optax optimiser; by default AdaGrad on each batch's features, and Adam on a network.
         epochs: passes over the rows.
         batch_size: rows in a step; by default about a 200th of them, from 16 to 4,096.
         l2: one penalty, a list or dict with one for each field, or None to learn it.
@@ -36,6 +42,7 @@ class SGD:
         rowwise: apply `optimizer` to each batch's features alone. That is much faster on large tables,
             leaves `sgd` and `adagrad` as they are, makes momentum and Adam lazy, and breaks optimisers
             that look at a whole array or across steps, such as `lamb`, `adafactor` and `MultiSteps`.
+        cut: with `patience`, each epoch without a gain multiplies all later steps by this. 1 is no cut.
     """
 
     optimizer: optax.GradientTransformation | None = None
@@ -44,11 +51,14 @@ class SGD:
     l2: L2 = None
     patience: int | None = 3
     rowwise: bool = False
+    cut: float = 0.3
 
     def __post_init__(self) -> None:
         optional = {name: 1 for name in ("batch_size", "patience") if getattr(self, name) is not None}
         check_whole(self, epochs=1, **optional)
         penalty.check_l2(self)
+        if not (isinstance(self.cut, Real) and 0 < self.cut <= 1):
+            raise ValueError(f"SGD(cut=) must be above 0 and at most 1, not {self.cut!r}.")
         if self.optimizer is not None and not (
             hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
         ):
@@ -70,42 +80,68 @@ class SGD:
         return f"SGD diverged in epoch {step}: {advice}."
 
     def prepare(self, problem: Problem) -> Run:
-        n_rows = len(problem.y)
+        problem, task = _by_model_fields(problem), plain(problem.task)
         if problem.choices:
             problem = replace(problem, weight=problem.weight * confidence(problem.y))
-        batch_size = min(self.batch_size or min(round_up(n_rows // 280, least=16, steps=1), 4096), n_rows)
-        data, batch_size = _make_data(problem, batch_size, self.rowwise or self.optimizer is None)
-        task = plain(problem.task)
-        # Logits run about twice as large as probits and standardised targets. The accumulators start at one
-        # row's unit gradient, so that a rare feature's first step follows the size of its error.
-        rate = 0.4 if task == Binary("logit") else 0.2
-        rate = 0.15 if isinstance(task, Ranking) else rate
-        optimizer = self.optimizer or rowwise.adagrad(rate, batch_size**-2.0)
-        fit = side_penalty.init(data.side, problem)
-        # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
-        first = penalty.first_penalty(
-            problem, task, data.usage, self.l2, 1 if isinstance(task, Regression) else 4, fit and fit.centre
+        arguments = problem, self._batch_size(problem), self.rowwise or self.optimizer is None
+        shards, batch_size = batching.spill(*arguments) if problem.stream else batching.deal(*arguments)
+        model, usage, n_batches = problem.model, penalty.usage(problem), int(shards.n_batches)
+        shelf, layout = None, side.lay_out(problem, len(usage.mass))
+        if problem.choices and isinstance(task, Ranking):
+            shelf = choices.make_shelf(task, problem.choices, problem.weight, n_batches, len(usage.mass))
+        batch_weight = filled((), batch_size * problem.total_weight / problem.n_rows)
+        data = Data(
+            shards if isinstance(shards, Shard) else None,
+            filled((), n_batches),
+            batch_weight,
+            usage,
+            layout,
+            shelf,
         )
+
+        optimizer, fit = (
+            self.optimizer or _default_optimizer(model, task, batch_size),
+            side_penalty.init(layout, problem),
+        )
+        # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
+        lenience = 1 if isinstance(task, Regression) else 4
+        first = penalty.first_penalty(problem, task, usage, self.l2, lenience, fit and fit.centre)
         params = problem.first_params()
-        model, sums = problem.model, jax.jit(optimizer.init)(params)
+        sums = jax.jit(optimizer.init)(params)
         if problem.is_warm and self.optimizer is None:
-            sums = rowwise.as_if_run(sums, data.usage, batch_size)
-        state = State(params, sums, first, penalty.first_count(problem), fit)
-        bound = partial(step, model, task, optimizer, self.l2 is None)
-        return Run(lambda: state, bound, data, partial(_as_draw, model))
+            sums = rowwise.as_if_run(sums, usage, batch_size)
+        state = State(params, sums, first, penalty.first_count(problem), fit, filled((), 1))
+        settings = model, task, optimizer, self.l2 is None
+        epoch = (
+            partial(step, *settings)
+            if isinstance(shards, Shard)
+            else partial(_over_stream, shards, *settings)
+        )
+        return Run(lambda: state, epoch, data, partial(_as_draw, model), self._slowed)
+
+    def _batch_size(self, problem: Problem) -> int:
+        # An FFM's batch must stay in cache.
+        row_bytes = 4 * problem.width * problem.matrix.nnz / len(problem.y)
+        most = (
+            max(round_up(int(K["cache"] * costs().chunk_bytes / row_bytes), steps=1), 64)
+            if isinstance(problem.model, FFM)
+            else 4096
+        )
+        return min(
+            self.batch_size or min(round_up(problem.n_rows // 280, least=16, steps=1), most, 4096),
+            problem.n_rows,
+        )
+
+    def _slowed(self, state: "State") -> "State":
+        return state._replace(rate=filled((), self.cut * float(state.rate)))
 
 
-class Batch(NamedTuple):
-    packed: Packed
-    y: Float[Array, "*batches slots"]
-    weight: Float[Array, "*batches slots"]
-    touched: Touched | None  # None for dense updates
-    ranks: Any  # a ranking's chosen item for each slot, or its `Spans`
+K = dict(cache=2, adam=1e-3, lin=1.0, fac=1.0)
 
 
 class Data(NamedTuple):
-    batches: Batch
-    n_batches: Int[Array, ""]  # the rest is padding
+    shard: Shard | None  # None for a stream
+    n_batches: Float[Array, ""]  # in an epoch
     batch_weight: Float[Array, ""]  # of a full batch, on average
     usage: Usage
     side: side.Layout | None
@@ -113,68 +149,123 @@ class Data(NamedTuple):
 
 
 class State(NamedTuple):
-    params: FMParams  # for an ordinal task, `bias` holds the first cut point and the log of each gap
+    params: Any  # for an ordinal task, `bias` holds the first cut point and the log of each gap
     optimizer_state: Any
     penalty: Penalty
     epochs: Int[Array, ""]
     side: side_penalty.SideFit | None
+    rate: Float[Array, ""]  # what is left of the optimiser's steps after the cuts so far
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def step(
-    model: FM,
+    model: Model,
     task: Task,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     learns_penalty: bool,
     key: PRNGKeyArray,
     state: State,
     data: Data,
 ) -> tuple[State, Figures]:
     """One pass over the batches in a random order. Its `loss` is the mean deviance met on the way."""
-    usage, (start_key, order_key) = data.usage, jax.random.split(key)
-    params = lax.cond(
-        state.epochs == 0,
-        partial(penalty.scatter, start_key, state.penalty, usage),
-        lambda p: p,
-        state.params,
+    assert data.shard is not None
+    start_key, key = jax.random.split(key)
+    state, sums = _descend(
+        model, task, optimizer, key, _begin(model, start_key, state, data), data, data.shard
     )
-    numbers = jnp.arange(len(data.batches.y))
-    order = jnp.argsort(jnp.where(numbers < data.n_batches, jax.random.uniform(order_key, numbers.shape), 2))
-    has_rows = rowwise.by_feature(optimizer, params)
-    is_free = FMParams(model.bias or isinstance(task, Ordinal), model.linear, True)  # type: ignore[arg-type]
-    centre = state.side and state.side.centre
+    return _finish(task, learns_penalty, state, data, sums)
 
-    def objective(params: FMParams, batch: Batch, drawn: Any) -> tuple[Array, Array]:
+
+def _over_stream(
+    shards: Spilled,
+    model: Model,
+    task: Task,
+    optimizer: Optimizer,
+    learns_penalty: bool,
+    key: PRNGKeyArray,
+    state: State,
+    data: Data,
+) -> tuple[State, Figures]:
+    """`step`, a shard at a time. Each pass overwrites the state before it, so the first is given a copy."""
+    state, sums = _begin(model, key, jax.tree.map(jnp.copy, state), data), np.zeros(2)
+    for number, shard in enumerate(shards.read(key)):
+        state, part = _descend(model, task, optimizer, derive_key(key, number), state, data, shard)
+        sums += np.asarray(part)
+    return _finish(task, learns_penalty, state, data, sums.astype("f4"))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _begin(model: Model, key: PRNGKeyArray, state: State, data: Data) -> State:
+    def scattered(params: Any) -> Any:
+        params = penalty.scatter(key, state.penalty, data.usage, params)
+        return (
+            params
+            if isinstance(model, FM)
+            else model.around(jax.random.fold_in(key, 1), params[:3], params.fields)
+        )
+
+    return state._replace(params=lax.cond(state.epochs == 0, scattered, lambda params: params, state.params))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def _descend(
+    model: Model, task: Task, optimizer: Optimizer, key: PRNGKeyArray, state: State, data: Data, shard: Shard
+) -> tuple[State, Float[Array, " 2"]]:
+    """A step for each batch. Also returns the sums of the deviance and the curvature."""
+    usage, centre, numbers = data.usage, state.side and state.side.centre, jnp.arange(len(shard.batches.y))
+    order = jnp.argsort(jnp.where(numbers < shard.n_batches, jax.random.uniform(key, numbers.shape), 2))
+    has_rows = rowwise.by_feature(optimizer, state.params)
+    is_free = with_tables(
+        jax.tree.map(lambda _: True, state.params),
+        (model.bias or isinstance(task, Ordinal), model.linear, True),
+    )
+
+    def objective(
+        params: Any, batch: Batch, contest: choices.Contest | None, key: PRNGKeyArray
+    ) -> tuple[Array, Array]:
         params = jax.tree.map(lambda free, part: part if free else lax.stop_gradient(part), is_free, params)
-        deviance, curvature = (batch.weight @ part for part in _losses(task, params, batch, drawn))
-        features, share = batch.touched or (slice(None), 1 / data.n_batches)
-        own = jax.tree.map(lambda table: table[features], (usage.fields, usage.mass, centre))
-        size = (share * state.penalty.size(params, *own)).sum()
+        deviance, curvature = (
+            batch.weight @ part for part in _losses(model, task, params, batch, contest, key)
+        )
+        if touched := batch.touched:
+            size = state.penalty.size(
+                params,
+                touched.field,
+                touched.mass,
+                None if centre is None else take(centre, touched.features),
+                touched.share,
+            )
+        else:
+            size = state.penalty.size(params, usage.fields, usage.mass, centre) / data.n_batches
         return (deviance + size) / (2 * data.batch_weight), jnp.stack([deviance, curvature])
 
-    def descend(number: Int[Array, ""], carry: tuple[tuple[FMParams, Any], Array, Any]) -> tuple:
+    def descend(number: Int[Array, ""], carry: tuple[tuple[Any, Any], Array, Any]) -> tuple:
         whole, sums, marks = carry
-        batch = jax.tree.map(lambda part: part[order[number]], data.batches)
-        drawn: Any = jax.random.fold_in(start_key, number) if isinstance(task, Ranking) else None
+        batch, contest, own_key = (
+            jax.tree.map(lambda part: part[order[number]], shard.batches),
+            None,
+            jax.random.fold_in(key, number),
+        )
         if data.shelf and isinstance(task, Ranking):
-            drawn = choices.draw_contest(task, data.shelf, batch.ranks, drawn)
+            contest = choices.draw_contest(task, data.shelf, batch.ranks, own_key)
+            contest = contest._replace(field=take(usage.fields, contest.rows.index))
             if batch.touched:
-                rows, more, marks = rowwise.touch(drawn.rows, data.shelf.share, marks)
-                drawn = drawn._replace(rows=rows._replace(index=rows.index + len(batch.touched.features)))
+                rows, more, marks = rowwise.touch(contest.rows, data.shelf.share, usage, marks)
+                contest = contest._replace(rows=rows._replace(index=rows.index + len(batch.touched.features)))
                 batch = batch._replace(touched=jax.tree.map(jnp.append, batch.touched, more))
-        touched = batch.touched
+        touched, of_batch = batch.touched, partial(objective, batch=batch, contest=contest, key=own_key)
         params, optimizer_state = rowwise.gather(has_rows, whole, touched.features) if touched else whole
-        (value, figures), gradient = jax.value_and_grad(objective, has_aux=True)(params, batch, drawn)
-        extras = {
-            "value": value,
-            "grad": gradient,
-            "value_fn": lambda params: objective(params, batch, drawn)[0],
-        }
+        (value, figures), gradient = jax.value_and_grad(of_batch, has_aux=True)(params)
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-            gradient, optimizer_state, params, **extras
+            gradient,
+            optimizer_state,
+            params,
+            value=value,
+            grad=gradient,
+            value_fn=lambda params: of_batch(params)[0],
         )
         moved = jax.tree.map(
-            lambda free, new, old: new if free else old, is_free, optax.apply_updates(params, updates), params
+            lambda free, old, change: old + state.rate * change if free else old, is_free, params, updates
         )
         part = moved, optimizer_state
         return (
@@ -183,75 +274,87 @@ def step(
             marks,
         )
 
-    start = (params, state.optimizer_state), jnp.zeros(2, "f4"), data.shelf and jnp.zeros_like(usage.fields)
-    (params, optimizer_state), sums, _ = lax.fori_loop(0, data.n_batches, descend, start)
-    (loss, curvature), prior = sums / usage.total_weight, state.penalty
+    start = (
+        (state.params, state.optimizer_state),
+        jnp.zeros(2, "f4"),
+        data.shelf and jnp.zeros_like(usage.fields),
+    )
+    (params, optimizer_state), sums, _ = lax.fori_loop(0, shard.n_batches, descend, start)
+    return state._replace(params=params, optimizer_state=optimizer_state), sums
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _finish(
+    task: Task, learns_penalty: bool, state: State, data: Data, sums: Float[Array, " 2"]
+) -> tuple[State, Figures]:
+    usage, params, prior, fit = data.usage, state.params, state.penalty, state.side
+    loss, curvature = sums / usage.total_weight
     if learns_penalty:
         learned = penalty.learn(
-            prior, params, centre, usage, curvature, loss if isinstance(task, Regression) else None
+            prior,
+            params,
+            fit and fit.centre,
+            usage,
+            curvature,
+            loss if isinstance(task, Regression) else None,
         )
         prior = jax.tree.map(partial(jnp.where, state.epochs < penalty.FIXED_STEPS), prior, learned)
-    fit = state.side
     if data.side and fit:
         fit, params = side_penalty.refit(data.side, fit, params, prior, usage, curvature)
     # The last step may have overflowed after its loss was taken.
-    loss = jnp.where(jnp.isfinite(optax.tree.norm(params)), loss, jnp.nan)
-    return State(params, optimizer_state, prior, state.epochs + 1, fit), {"loss": loss}
+    is_finite = jnp.isfinite(sum(jnp.vdot(part, part) for part in jax.tree.leaves(params)))
+    state = state._replace(params=params, penalty=prior, epochs=state.epochs + 1, side=fit)
+    return state, {"loss": jnp.where(is_finite, loss, jnp.nan), "rate": state.rate}
 
 
 def _losses(
-    task: Task, params: FMParams, batch: Batch, drawn: Any
+    model: Model, task: Task, params: Any, batch: Batch, contest: choices.Contest | None, key: PRNGKeyArray
 ) -> tuple[Float[Array, " slots"], Float[Array, " slots"]]:
-    """Each row's deviance, and the curvature of half of it. `drawn` is a ranking's contest or key."""
-    if isinstance(task, Ranking) and task.item is not None:
-        queries = join(pool_rows(params, batch.packed.rows), batch.packed.head)
-        deviance = choices.contest_deviance(task, queries, pool_rows(params, drawn.rows), drawn)
+    """Each row's deviance, and the curvature of half of it."""
+    dropout = (
+        Dropout(model.dropout, jax.random.fold_in(key, 1)) if isinstance(model, DeepFM | XDeepFM) else None
+    )
+    packed, weights_of = batch.packed, partial(look_up, params)
+
+    def pooled(chunk: Packed) -> Pool:
+        is_plain = isinstance(model, FM)
+        return (
+            join(pool_table(params, chunk.rows), chunk.head)
+            if is_plain
+            else pool_chunk(params, weights_of, chunk)
+        )
+
+    if contest and isinstance(task, Ranking):
+        items = pooled(Packed(contest.rows, None, contest.field))
+        deviance = choices.contest_deviance(task, params, pooled(packed), items, contest, dropout)
         return deviance, task.choice_curvature(deviance)
-    score = score_chunk(partial(look_up, params), batch.packed)
+    is_wide_fm = isinstance(model, FM) and packed.rows.index.shape[-1] > 2
+    score = total(pooled(packed)) if is_wide_fm else score_chunk(params, weights_of, packed, dropout)
     if isinstance(task, Ranking):
-        return choices.pair_deviance(score, batch.ranks, drawn)
+        return choices.pair_deviance(score, batch.ranks, key)
     return task.deviance(params.bias, score, batch.y), penalty.derivatives(task, params.bias, score, batch.y)[
         2
     ]
 
 
-def _make_data(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Data, int]:
-    """Also returns the rows in a typical batch, which rows of uneven length can raise."""
-    # Rows are dealt into batches once, since files often come sorted. Each epoch then shuffles the batches.
-    order, runs = np.random.default_rng(0).permutation(len(problem.y)), None
-    if problem.groups is not None:
-        order, runs = choices.group_runs(problem.groups, problem.y)
-        batch_size = min(max(batch_size, round_up(8 * len(runs) // (runs[-1] + 1), steps=1)), len(runs))
-    packed, place = pack((problem.choices.queries if problem.choices else problem.matrix)[order], batch_size)
-    shape = packed.rows.index.shape[:2]
-    y, weight = (in_slots(part[order], packed, place).reshape(shape) for part in (problem.y, problem.weight))
-    usage, touched, n_batches = penalty.usage(problem), None, place[-1] // y.shape[1] + 1
-    if packed.head is not None:
-        batch_size = round_up(len(problem.y) // n_batches)
-    if is_rowwise:
-        row_weight = (
-            weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
-        )
-        rows, touched = rowwise.find_touched(packed.rows, row_weight, np.asarray(usage.mass))
-        packed = packed._replace(rows=rows)
-    ranks: Any = None
-    shelf = None
-    if runs is not None:
-        ranks, share = choices.find_spans(runs, problem.y[order], place, shape)
-        weight = weight * in_slots(share, packed, place).reshape(shape)
-    if problem.choices and isinstance(problem.task, Ranking):
-        ranks = np.zeros(shape, np.int32)
-        ranks.flat[place] = problem.choices.chosen[order]
-        shelf = choices.make_shelf(problem.task, problem.choices, problem.weight, n_batches, len(usage.mass))
-    batches = Batch(*jax.device_put((packed, y, weight, touched, ranks)))
-    batch_weight, layout = (
-        filled((), batch_size * problem.weight.mean()),
-        side.lay_out(problem, len(usage.mass)),
-    )
-    return Data(batches, filled((), n_batches, "i4"), batch_weight, usage, layout, shelf), batch_size
+def _default_optimizer(model: Model, task: Task, batch_size: int) -> Optimizer:
+    # Logits run about twice as large as probits and standardised targets. The accumulators start at one
+    # row's unit gradient, so that a rare feature's first step follows the size of its error.
+    rate = 0.15 if isinstance(task, Ranking) else 0.4 if task == Binary("logit") else 0.2
+    tables = rowwise.adagrad(rate * K["lin"], rate * K["fac"], batch_size**-2.0)
+    return rowwise.with_adam(tables, K["adam"]) if isinstance(model, DeepFM | XDeepFM) else tables
 
 
-def _as_draw(model: FM, state: State) -> Draw:
+def _by_model_fields(problem: Problem) -> Problem:
+    """A field-aware model's own fields each have a penalty. One that was split goes by its old name."""
+    if problem.model_fields is None:
+        return problem
+    numbers, parent = problem.model_fields.numbers, np.zeros(problem.model_fields.count, int)
+    parent[numbers] = problem.fields
+    return replace(problem, fields=numbers, field_names=tuple(problem.field_names[field] for field in parent))
+
+
+def _as_draw(model: Any, state: State) -> Draw:
     params, hyper = state.params, side_penalty.hyper(model, state.side)
     if params.bias.ndim == 0:
         return Draw(params, hyper)

@@ -96,7 +96,7 @@ def shifted(params: FMParams, change: Float[Array, "features k"]) -> FMParams:
     """Add to the factors, and to the linear weights if `change` has a column for them."""
     has_linear = change.shape[1] - params.factors.shape[1]
     linear = params.linear + change[:, 0] if has_linear else params.linear
-    return FMParams(params.bias, linear, params.factors + change[:, has_linear:])
+    return params._replace(linear=linear, factors=params.factors + change[:, has_linear:])
 
 
 def _gram(

@@ -29,7 +29,7 @@ def init(layout: Layout | None, problem: Problem) -> SideFit | None:
         return None
     if problem.is_warm:
         return _regressed(layout, side.as_table(problem.first_params()))
-    k = problem.model.rank + 1
+    k = problem.width + 1
     return SideFit(
         filled((len(layout.gram), k)),
         filled((len(layout.group_field), k), 0.02),

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, in_slots, pack, round_up
-from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, total
+from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
@@ -228,10 +228,6 @@ def _pool_own(plan: Plan, tiles: Tiles, params: FMParams) -> Pool:
     """For each entry, the pool of that entry alone."""
     features = take(plan.order, tiles.position)
     return pool_alone(take(params.linear, features), take(params.factors, features), tiles.value)
-
-
-def take(table: Array, index: Int[Array, "..."]) -> Array:
-    return table.at[index].get(mode=_CHECKED, wrap_negative_indices=False)
 
 
 def pick(table: Array, index: Int[Array, ""]) -> Array:

@@ -91,16 +91,18 @@ class Ranking:
         self,
         chosen: Float[Array, " rows"],
         rivals: Float[Array, "rows rivals"],
-        stands_for: Float[Array, " rivals"],
+        stands_for: Float[Array, "*rows rivals"],
         is_chosen: Bool[Array, "rows rivals"],
     ) -> Float[Array, " rows"]:
         """Twice the loss of each choice, given sampled rivals that each stand for some of the catalogue."""
         margin = jnp.where(is_chosen, -1e4, rivals - chosen[:, None])
         if self.loss == "bpr":
-            return 2 * PAIRS_OF_A_CHOICE * jax.nn.softplus(margin) @ (stands_for / stands_for.sum())
+            return (
+                2 * PAIRS_OF_A_CHOICE * jnp.vecdot(jax.nn.softplus(margin), stands_for) / stands_for.sum(-1)
+            )
         # A cap saves the usual pass for each row's maximum. Past it the loss is vast anyway.
         capped = margin - jax.lax.stop_gradient(jnp.maximum(margin - 30, 0))
-        return 2 * jnp.log1p(jnp.exp(capped) @ stands_for)
+        return 2 * jnp.log1p(jnp.vecdot(jnp.exp(capped), stands_for))
 
     def choice_curvature(self, deviance: Float[Array, " rows"]) -> Float[Array, " rows"]:
         """About how firmly a choice with this deviance holds the factors, as a squared error's 1 would."""

@@ -12,13 +12,15 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.backend import costs
-from jaxfm.data.packed import Packed, in_slots, pack, round_up
+from jaxfm.data.encoder import Encoder
+from jaxfm.data.packed import Packed, in_slots, pack, pack_by_field, round_up
 from jaxfm.data.rows import Rows
 from jaxfm.data.vocabulary import distinct
-from jaxfm.models.fm import FMParams, Pool, Weights, join, pool, score_chunk, total
+from jaxfm.models.core import score_chunk, with_tables
+from jaxfm.models.fields import Fields
+from jaxfm.models.fm import FMParams, Pool, Weights, join, pool, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.problem import Draw
-from jaxfm.solvers.sweep import take
 from jaxfm.tasks import Task
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.fitted import Fitted
@@ -56,7 +58,12 @@ def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | N
     for rows, has_unseen in groups:
         part = matrix if isinstance(rows, slice) else matrix[rows]
         part, own = _renumbered(fitted, part) if fitted.overlay else (part, None)
-        packed, place = pack(part, _chunk_rows(fitted, part), steps=1 if part.shape[0] < 1024 else 4)
+        size, steps = _chunk_rows(fitted, part), 1 if part.shape[0] < 1024 else 4
+        if fields := fitted.model_fields:
+            numbers = fitted.remembered("fields", lambda: _with_unseen(fitted.encoder, fields))
+            packed, place = pack_by_field(part, size, numbers, fields.count, steps=steps)
+        else:
+            packed, place = pack(part, size, steps=steps)
         slots = in_slots(np.zeros(len(place)) if y is None else y[rows], packed, place)
         made.append(Batch(rows, packed, place, slots.reshape(len(packed.rows.index), -1), has_unseen, own))
     return made
@@ -95,9 +102,18 @@ def _renumbered(fitted: Fitted, matrix: csr_array) -> tuple[csr_array, Draw]:
     return renumbered, jax.device_put(tables(fitted.draws, fitted.overlay, used, size))
 
 
+def _with_unseen(encoder: Encoder, fields: Fields) -> Int[np.ndarray, " features+fields"]:
+    """A field-aware model's field for each column of a design matrix."""
+    unseen = np.zeros(encoder.n_fields, np.int32)
+    unseen[encoder.fields] = fields.numbers
+    return np.append(fields.numbers, unseen)
+
+
 def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:
     """One of a few sizes, so that any run of calls compiles a handful of times."""
     width = round_up(matrix.nnz // max(matrix.shape[0], 1), steps=1)
+    if fields := fitted.model_fields:
+        width = max(width, fields.count) * fitted.model.width(fields.count) // fitted.model.rank
     per_row = max(width * (fitted.model.rank + 1), fitted.n_draws * len(fitted.units.levels) / 16)
     per_row = max(per_row, fitted.encoder.n_fields * (fitted.model.rank + 1) / 4, fitted.n_draws / 16)
     # Each chunk reads every draw's table again, so with many draws it pays to outgrow the cache.
@@ -116,7 +132,7 @@ def _chunk_rows(fitted: Fitted, matrix: csr_array) -> int:
 def _summarise(
     summary: Summary,
     task: Task,
-    params: FMParams,
+    params: Any,
     hyper: dict[str, Array],
     levels: Float[Array, " levels"],
     newcomer: Newcomer | None,
@@ -142,15 +158,17 @@ def _summarise(
         if "noise_weights" in hyper:
             logs = -jnp.log(look_up(hyper["noise_weights"], known.index)) * known.value
             log_noise = join(logs.sum(-1), chunk.head)
-        if newcomer is None:
-            return params.bias[draw] + score_chunk(weights_of, chunk), doubt, jnp.exp(log_noise)
-        new = jax.tree.map(lambda part: part[draw], newcomer)
+        new = newcomer and jax.tree.map(lambda part: part[draw], newcomer)
+        if new and new.noise_factor is not None:
+            log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
+        if new is None or not isinstance(params, FMParams):
+            own = jax.tree.map(lambda part: part[draw], with_tables(params, (params.bias, None, None)))
+            score = score_chunk(own, _or_newcomer(weights_of, new, n_features) if new else weights_of, chunk)
+            return own.bias + score, doubt, jnp.exp(log_noise)
         pooled = join(pool(*weights_of(known.index), known.value), chunk.head)
         pooled = jax.tree.map(jnp.add, pooled, _average_pool(new, powers))
         if new.covariance is not None:
             doubt = _doubt(new, powers, pooled)
-        if new.noise_factor is not None:
-            log_noise += (powers[0] * jnp.log(new.noise_factor)).sum(-1)
         return params.bias[draw] + total(pooled), doubt, jnp.exp(log_noise)
 
     if len(y) * known.index.shape[1] * n_draws * (params.factors.shape[2] + 1) <= costs().chunk_bytes // 4:
@@ -161,6 +179,22 @@ def _summarise(
     if "noise_precision" in hyper:
         noise /= hyper["noise_precision"][:, None]
     return summary(task, Belief(score, doubt, noise, hyper.get("cutpoints"), levels), y, settings)
+
+
+def _or_newcomer(
+    weights_of: Callable[[Array], Weights], new: Newcomer, n_features: int
+) -> Callable[[Array], Weights]:
+    def either(index: Int[Array, "..."]) -> Weights:
+        is_unseen = index >= n_features
+        (linear, factors), mean = (
+            weights_of(jnp.where(is_unseen, 0, index)),
+            take(new.mean, jnp.maximum(index - n_features, 0)),
+        )
+        return jnp.where(is_unseen, mean[..., 0], linear), jnp.where(
+            is_unseen[..., None], mean[..., 1:], factors
+        )
+
+    return either
 
 
 def _unseen_powers(chunk: Packed, n_features: int, n_fields: int) -> list[Float[Array, "slots fields"]]:

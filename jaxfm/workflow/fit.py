@@ -1,7 +1,7 @@
 """The one verb."""
 
 import sys
-from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,34 +10,34 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from scipy.sparse import csr_array
 
-from jaxfm.data.encoder import Columns, design, encoder
-from jaxfm.data.lookup import find_lookups
+from jaxfm.data.encoder import Columns
 from jaxfm.data.table import is_table
 from jaxfm.io import Labelled
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models import Model, Params
+from jaxfm.models.core import with_tables
+from jaxfm.models.fm import FM
 from jaxfm.solvers import NUTS, Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
-from jaxfm.tasks import Ordinal, Ranking, Regression, Task
+from jaxfm.tasks import Regression, Task
 from jaxfm.tasks.target import Target
-from jaxfm.workflow.fitted import Fitted, field_number, id_fields, noise_fields
-from jaxfm.workflow.inputs import counted_rows, read_key, read_rng
+from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.inputs import read_key, read_rng
 from jaxfm.workflow.loop import Callback, Ending, Judge, Outcome, drive
 from jaxfm.workflow.newcomer import prior_draws
-from jaxfm.workflow.ranked import choices_of, declared_columns, ranked_rows
-from jaxfm.workflow.settings import check_size, check_values, default_task, settle
+from jaxfm.workflow.prepare import Request, prepare
+from jaxfm.workflow.settings import check_values
 from jaxfm.workflow.start import starting_from
 from jaxfm.workflow.validation import judge_of
 
 PROBES = 256
-_NO_DRAWS = Draw(FMParams._make([None] * 3), {})
 
 
 def fit(
     X: Any,
     y: Any = None,
     *,
-    model: FM | None = None,
+    model: Model | None = None,
     task: Task | None = None,
     solver: Solver | None = None,
     categorical: Any = None,
@@ -46,7 +46,7 @@ def fit(
     weights: Any = None,
     validation: Any = None,
     key: PRNGKeyArray | int = 0,
-    start: Fitted | FMParams | None = None,
+    start: Fitted | Params | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
 ) -> Fitted:
@@ -55,7 +55,7 @@ def fit(
     Args:
         X: a pandas, polars or pyarrow table, a dict of columns, a dense or sparse matrix, or `Rows`.
         y: the target, or the name of its column. `Ranking(item=)` needs none.
-        model: `FM()` by default.
+        model: `FM()`, the default, `FFM()`, `DeepFM()` or `XDeepFM()`.
         task: by default `Binary()` for exactly two labels, and else `Regression()`.
         solver: `Gibbs()`, `NUTS()`, `ALS()` or `SGD()`; by default the first that suits the task.
         categorical: the names of the id columns; `[]` if whole numbers are all amounts.
@@ -79,99 +79,19 @@ def fit(
     )
     check_values(model, task, solver, validation, callback)
     key = read_key(key)
-    problem, blank = _prepare(X, y, model, task, solver, categorical, columns, fields, weights)
-    solver = blank.solver
-    assert solver is not None
-    problem, resumed = starting_from(start, problem, solver, blank.encoder, blank.units, key)
+    request = Request(model, task, solver, categorical, columns, fields, validation is not None)
+    with nullcontext(prepare(X, y, weights, request)) as (problem, blank, spared):
+        blank, solver = replace(blank, counts=problem.counts), blank.solver
+        assert solver is not None
+        problem, resumed = starting_from(start, problem, solver, blank.encoder, blank.units, key)
 
-    def as_fitted(draws: Draw) -> Fitted:
-        return replace(blank, draws=jax.device_put(_with_late_ids(replace(blank, draws=draws), key)))
+        def as_fitted(draws: Draw) -> Fitted:
+            return replace(blank, draws=jax.device_put(_with_late_ids(replace(blank, draws=draws), key)))
 
-    judge = None if validation is None else judge_of(blank, problem, as_fitted, *validation)
-    outcome = _solve(solver, problem, key, resumed, blank.units, judge, progress, callback)
+        judge = judge_of(blank, problem, as_fitted, validation, spared)
+        outcome = _solve(solver, problem, key, resumed, blank.units, judge, progress, callback)
     fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, ending=outcome.ending)
     return replace(fitted, probes=_some_rows(problem.matrix)) if fitted.is_posterior else fitted
-
-
-def _prepare(
-    X: Any,
-    y: Any,
-    model: FM,
-    task: Task | None,
-    solver: Solver | None,
-    categorical: Any,
-    columns: Columns,
-    fields: Any,
-    weights: Any,
-) -> tuple[Problem, Fitted]:
-    """The solver's problem, and its result in all but the draws."""
-    groups = None
-    if isinstance(task, Ranking):
-        if not isinstance(task.group, Hashable) or isinstance(task.group, tuple):
-            X, task = (
-                Labelled(*X, qid=task.group) if isinstance(X, Labelled) else Labelled(X, None, task.group),
-                replace(task, group="qid"),
-            )
-        columns = declared_columns(task, X, columns)
-        X, target, name, weight, groups = ranked_rows(task, X, y, weights)
-    else:
-        X, target, name, weight = counted_rows(X, y, weights)
-    if not len(target):
-        raise ValueError("X has no rows." if weights is None else "X has no rows, or all weights are 0.")
-    task = task or default_task(target)
-    settle(model, task, solver)
-    units = task.learn_target(target, weight, centre=model.bias)
-    if isinstance(task, Ordinal):
-        task = replace(task, labels=units.labels)
-    coder = encoder(X, categorical, columns, fields, weights=None if weights is None else weight)
-    check_size(model, coder)
-    marked = design(coder, X)
-    matrix = csr_array((marked.data, marked.indices, marked.indptr), (len(weight), coder.n_features))
-    noisy, encoded = tuple(noise_fields(task, coder)), task.encode(target, units)
-    problem = Problem(
-        model,
-        task,
-        matrix,
-        encoded,
-        weight,
-        coder.fields,
-        coder.field_names,
-        noisy,
-        coder.side,
-        groups=groups,
-    )
-    one_hot = id_fields(coder) if coder.kinds else problem.one_hot_fields()
-    problem.check_noise_fields(one_hot)
-    lookups = find_lookups(coder, matrix, getattr(task, "context", ()))
-    blank = Fitted(
-        model,
-        task,
-        coder,
-        _NO_DRAWS,
-        units,
-        False,
-        None,
-        name,
-        len(weight),
-        problem.counts,
-        one_hot=one_hot,
-        lookups=lookups,
-    )
-    kind_of_query = True, False
-    if isinstance(task, Ranking) and task.item is not None:
-        choices = choices_of(coder, blank.catalogue(field_number(coder, task.item, "item", one_hot)), matrix)
-        own = np.flatnonzero(
-            np.bincount(coder.fields, np.bincount(choices.queries.indices, minlength=coder.n_features))
-        )
-        is_one_id = len(own) == 1 and own[0] in one_hot and choices.queries.nnz == len(weight)
-        problem, kind_of_query = (
-            replace(problem, choices=choices),
-            (is_one_id, choices.items.nnz > len(choices.features)),
-        )
-    task, solver = settle(model, task, solver, *kind_of_query, len(weight))
-    return replace(problem, task=task), replace(
-        blank, task=task, solver=solver, is_posterior=isinstance(solver, Sampler)
-    )
 
 
 def _solve(
@@ -207,7 +127,7 @@ def _solve(
 def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
     """Give the ids that only a side table has the weights that `update(side=)` would."""
     rng = read_rng(key) if fitted.is_posterior else None
-    bias, linear, factors = map(np.asarray, fitted.params)
+    bias, linear, factors = map(np.asarray, fitted.params[:3])
     for number, side in fitted.expectations.sides.items():
         late, first = np.flatnonzero(side.is_late), fitted.encoder.firsts[side.column]
         for ids in np.array_split(late, len(late) * fitted.n_draws // 2**19 + 1) if len(late) else ():
@@ -215,11 +135,11 @@ def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
             # A judge sees one draw at a time, in which a prior's noise would not cancel.
             theta = prior_draws(fitted.expectations, number, side, ids, rng if fitted.n_draws > 1 else None)
             linear[:, first + ids], factors[:, first + ids] = theta[..., 0], theta[..., 1:]
-    return Draw(FMParams._make((bias, linear, factors)), dict(fitted.hyper))
+    return Draw(with_tables(fitted.params, (bias, linear, factors)), dict(fitted.hyper))
 
 
 def _draw_bytes(problem: Problem) -> int:
-    k = problem.model.rank + 1
+    k = problem.width + 1
     vectors = len(problem.fields) + sum(len(side.groups) for side in problem.side)
     groups = problem.n_fields + sum(side.groups[-1] + 1 for side in problem.side)
     return 4 * int(vectors * (k + bool(problem.noise_fields)) + groups * k * (k + 2))

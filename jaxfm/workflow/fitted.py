@@ -1,8 +1,7 @@
 """The result of a fit."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeVar
@@ -13,13 +12,14 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.columns import Id, column_tuple
-from jaxfm.data.encoder import Encoder, identity
+from jaxfm.data.encoder import Encoder
 from jaxfm.data.lookup import Lookups
 from jaxfm.data.table import listing
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models import FM, Model
+from jaxfm.models.fields import Fields
 from jaxfm.solvers import Solver
-from jaxfm.solvers.problem import Draw, draw_from_sites
-from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, plain
+from jaxfm.solvers.problem import Draw
+from jaxfm.tasks import Binary, Ranking, Regression, Task, plain
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.catalogue import Catalogue, whole_catalogue
 from jaxfm.workflow.loop import Ending, patience_of
@@ -49,7 +49,7 @@ class Fitted:
         saved_newcomer: what the fit expected of unseen features, in a model that was saved after an update.
     """
 
-    model: FM
+    model: Model
     task: Task
     encoder: Encoder
     draws: Draw
@@ -69,7 +69,7 @@ class Fitted:
     lookups: Lookups | None = None
 
     @property
-    def params(self) -> FMParams:
+    def params(self) -> Any:
         """The draws, chain after chain, in standardised units."""
         return self._merged.params
 
@@ -77,6 +77,11 @@ class Fitted:
     def hyper(self) -> Mapping[str, Float[Array, "draws ..."]]:
         """Each draw's hyperparameters, under the names of the NumPyro model's sites."""
         return (self._merged if "noise_weights" in self.draws.hyper else self.draws).hyper
+
+    @property
+    def model_fields(self) -> Fields | None:
+        """Those of a field-aware model."""
+        return getattr(self.draws.params, "fields", None)
 
     @property
     def state(self) -> Any:
@@ -149,7 +154,9 @@ class Fitted:
         source = (
             "given parameters" if self.solver is None else f"{self.solver.describe()} on {self.n_rows:,} rows"
         )
-        lines = [f"{type(self.task).__name__} FM of rank {self.model.rank}, from {source}"]
+        lines = [
+            f"{type(self.task).__name__} {type(self.model).__name__} of rank {self.model.rank}, from {source}"
+        ]
         lines[0] += ", updates included" * bool(self.overlay or self.saved_newcomer)
         lines += [f"  {line}" for line in self.encoder.describe()]
         if isinstance(self.task, Ranking):
@@ -199,6 +206,14 @@ def check_fitted(fitted: Fitted) -> Fitted:
     return fitted
 
 
+def check_plain(fitted: Fitted, function: str) -> FM:
+    if not isinstance(model := check_fitted(fitted).model, FM):
+        raise ValueError(
+            f"{function} needs an FM, whose pairs are products of factors, not {type(model).__name__}."
+        )
+    return model
+
+
 def check_posterior(fitted: Fitted, function: str) -> None:
     if not check_fitted(fitted).is_posterior:
         raise ValueError(
@@ -206,106 +221,6 @@ def check_posterior(fitted: Fitted, function: str) -> None:
         )
     if fitted.n_draws < 2:
         raise ValueError(f"{function} needs more than one draw: raise the solver's draws or max_bytes.")
-
-
-def from_params(
-    params: FMParams | Mapping[str, Any], encoder: Encoder | None = None, task: Task | None = None
-) -> Fitted:
-    """Wrap your own parameters, so that `predict`, `evaluate` and `save` work on them.
-
-    Args:
-        params: one `FMParams`, a posterior with a leading axis of draws, or NumPyro's samples of a model
-            built on `jaxfm.bayes.prior`, grouped by chain or not. Scores are in the target's own units.
-        encoder: the one that made your rows; by default, matrix columns are the features as they are.
-        task: `Regression()` by default. Unless `Binary` names its link, it is logit for one set of
-            parameters, as under SGD, and probit for a posterior, as in `jaxfm.bayes.model`.
-    """
-    draw, chains = _read_draws(params)
-    bias, _, factors = draw.params
-    n_features, rank, is_posterior = *factors.shape[1:], len(bias) > 1
-    encoder, task = encoder or identity(n_features), task or Regression()
-    if encoder.n_features != n_features:
-        raise ValueError(f"params has {n_features:,} features, but the encoder has {encoder.n_features:,}.")
-    if isinstance(task, Binary) and task.link is None:
-        task = replace(task, link="probit" if is_posterior else "logit")
-    if ("noise_shape" in draw.hyper) != bool(task.noise_by):
-        raise ValueError("The task's noise_by must be the one that the samples were drawn with.")
-    hyper, has_linear = draw.hyper, True
-    if "field_precision" in hyper and np.shape(hyper.get("field_mean", ()))[1:-1] == (encoder.n_fields,):
-        has_linear = hyper["field_mean"].shape[2] > rank
-    else:
-        hyper = {name: part for name, part in hyper.items() if not name.startswith("field_")}
-    model, units = FM(rank, linear=has_linear), task.fixed_target()
-    fitted = Fitted(model, task, encoder, Draw(draw.params, hyper), units, is_posterior, given_chains=chains)
-    return on_device(replace(fitted, one_hot=id_fields(encoder)))
-
-
-def _read_draws(params: Any) -> tuple[Draw, int]:
-    """A copy with one leading axis, chain after chain, and the number of chains."""
-    if not isinstance(params, FMParams | Mapping):
-        raise TypeError(
-            f"params must be FMParams or a dict of NumPyro's samples, not {type(params).__name__}."
-        )
-    given = draw_from_sites(params) if isinstance(params, Mapping) else Draw(params, {})
-    sites = {
-        name: np.array(part, np.float32) for name, part in (given.params._asdict() | given.hyper).items()
-    }
-    leading, linear, factors = (sites[name].shape for name in FMParams._fields)
-    if len(leading) > 2 or 0 in leading or not linear or linear[:-1] != leading or factors[:-1] != linear:
-        raise ValueError(
-            "params must have shapes [], [n] and [n, rank], after the same [draws] or [chains, draws] if "
-            f"any, not {leading}, {linear} and {factors}."
-        )
-    for name, part in sites.items():
-        if part.shape[: len(leading)] != leading:
-            raise ValueError(f"{name} must begin with the axes {leading}, as bias does, not {part.shape}.")
-        sites[name] = part.reshape(math.prod(leading), *part.shape[len(leading) :])
-    return draw_from_sites(sites), leading[0] if len(leading) == 2 else 1
-
-
-def on_device(fitted: Fitted) -> Fitted:
-    """Check draws from outside and move them. Gathers on the device are unchecked, so sizes must be right."""
-    if isinstance(fitted.task, Ordinal) != ("cutpoints" in fitted.hyper):
-        raise ValueError('Ordinal needs "cutpoints" in the dict of samples, and no other task takes them.')
-    n, fields, k = fitted.encoder.n_features, fitted.encoder.n_fields, fitted.model.linear + fitted.model.rank
-    shapes: dict[str, tuple[int, ...]] = {
-        "linear": (n,),
-        "factors": (n, fitted.model.rank),
-        "field_mean": (fields, k),
-        "field_precision": (fields, k, k),
-        "field_scale": (fields, k),
-        "noise_weights": (n,),
-        "noise_shape": (len(column_tuple(fitted.task.noise_by)),),
-        "cutpoints": (len(fitted.units.levels) - 1,),
-        "side_weights": (sum(len(side.typical) for side in fitted.encoder.sides), k),
-        "side_precision": (groups := sum(len(side.groups) for side in fitted.encoder.sides), k, k),
-        "side_scale": (groups, k),
-        "mean": (fields, fitted.model.rank + 1),
-        "covariance": (fields, fitted.model.rank + 1, fitted.model.rank + 1),
-        "noise_factor": (fields,),
-        "penalty": (fields, 2),
-    }
-    newcomer = fitted.saved_newcomer._asdict() if fitted.saved_newcomer else {}
-    if newcomer and (newcomer["mean"] is None or (fitted.is_posterior and newcomer["covariance"] is None)):
-        raise ValueError("What is expected of unseen features is incomplete.")
-    if fitted.solver and fitted.encoder.sides and "side_weights" not in fitted.hyper:
-        raise ValueError("side_weights is missing.")
-    for name, array in {**fitted.params._asdict(), **fitted.hyper, **newcomer}.items():
-        if array is None:
-            continue
-        if array.shape != (shape := (fitted.n_draws, *shapes.get(name, ()))):
-            raise ValueError(f"{name} must have the shape {shape} here, not {array.shape}.")
-        if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
-            raise ValueError(f"{name} holds NaN or infinite values.")
-        if name.startswith("noise") and not (array > 0).all():
-            raise ValueError(f"{name} must be positive.")
-    if fitted.counts is not None and (fitted.counts.shape != (n,) or not (fitted.counts >= 0).all()):
-        raise ValueError(f"counts must be {n:,} numbers from 0.")
-    if (np.diff(fitted.hyper.get("cutpoints", [])) < 0).any():
-        raise ValueError("cutpoints must rise.")
-    if fitted.chains < 1 or fitted.n_draws % fitted.chains:
-        raise ValueError(f"{fitted.n_draws:,} draws do not make {fitted.chains} chains.")
-    return replace(fitted, draws=jax.device_put(fitted.draws))
 
 
 def id_fields(encoder: Encoder) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
-from jaxfm.workflow.fitted import Fitted, check_fitted
+from jaxfm.workflow.fitted import Fitted, check_plain
 from jaxfm.workflow.predict import tail_shares
 
 Features = Int[np.ndarray, " features"]
@@ -89,7 +89,7 @@ class CentredFactors:
     """
 
     def __init__(self, fitted: Fitted, function: str) -> None:
-        if check_fitted(fitted).model.rank == 0:
+        if check_plain(fitted, function).rank == 0:
             raise ValueError(f"{function} needs factors, and rank 0 has none: fit with FM(rank=1) or more.")
         encoder, self._raw = fitted.encoder, np.asarray(fitted.params.factors)
         self.fields, self.scale = encoder.fields, fitted.units.scale

@@ -70,9 +70,13 @@ def drive(
     with tqdm(total=solver.steps * chains, desc=type(solver).__name__, disable=not progress) as bar:
         for chain in range(chains):
             state, best = resumed.states[chain] if resumed else run.init(), (math.inf, 0)
+            setbacks = 0
             for step in range(done + 1, last + 1):
                 state, figures = run.step(derive_key(key, chain, step), state, run.data)
-                losses = {name: loss_unit * float(value) for name, value in jax.device_get(figures).items()}
+                losses = {
+                    name: float(value) * (1 if name == "rate" else loss_unit)
+                    for name, value in jax.device_get(figures).items()
+                }
                 if not all(map(math.isfinite, losses.values())):
                     raise FloatingPointError(solver.explain_divergence(step))
                 is_kept = step in sampled or step == last
@@ -85,16 +89,25 @@ def drive(
                     kept = state, step
                     draws = draws or _reserve(draw, chains * len(sampled) or 1)
                     _put(draws, chain * len(sampled) + sampled.index(step) if sampled else 0, draw)
-                records.append({"chain": chain, "step": step, **losses})
+                records.append(
+                    {"chain": chain, "step": step, **losses} | ({"best_step": best[1]} if patience else {})
+                )
                 bar.set_postfix(losses, refresh=False)
                 bar.update()
                 if callback:
                     callback(dict(records[-1]))
-                if patience and step - best[1] >= patience:
-                    break
+                if patience and step > best[1]:
+                    # Each setback cuts the steps, so after many of them nothing moves any more.
+                    setbacks += 1
+                    if step - best[1] >= patience or setbacks >= 2 * patience:
+                        break
+                    state = run.on_plateau(state)
             # A step's loss is from before its update, so it says nothing of the last one.
             at = (chain + 1) * len(sampled) - 1
-            if draws is None or not all(np.isfinite(part[at]).all() for part in jax.tree.leaves(draws)):
+            if draws is None or not all(
+                np.isfinite([part[at].min(initial=0), part[at].max(initial=0)]).all()
+                for part in jax.tree.leaves(draws)
+            ):
                 raise FloatingPointError(solver.explain_divergence(step))
             states.append(kept[0])
     assert draws is not None

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import Encoder
 from jaxfm.data.side import SideCode, by_pattern
+from jaxfm.models.fm import FMParams
 from jaxfm.solvers.problem import Draw
 
 _SAMPLE = 2048  # features of a field whose second moments stand for it
@@ -69,7 +70,13 @@ class Expectations:
         if "noise_shape" in hyper:
             factor, shape = np.ones(self._mean.shape[:2]), np.asarray(hyper["noise_shape"])
             factor[:, self.noise_fields] = shape / (shape - 1)
-        parts = jax.tree.map(lambda part: part.astype("f4"), (self._mean, covariance, factor))
+        mean = self._mean
+        if covariance is not None and not isinstance(self.draws.params, FMParams):
+            # The variance that it adds to this score has no closed form, so each draw gets its own newcomer.
+            variances, axes = np.linalg.eigh(covariance)
+            noise = paired_normals(np.random.default_rng(0), *mean.shape) * np.sqrt(variances.clip(0))
+            mean, covariance = mean + (axes @ noise[..., None])[..., 0], None
+        parts = jax.tree.map(lambda part: part.astype("f4"), (mean, covariance, factor))
         return Newcomer(*jax.device_put(parts))
 
     @cached_property
@@ -196,13 +203,13 @@ class Expectations:
         return np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(int(not self.has_linear), 0)])
 
     def _average(self, shares: csr_array) -> Float[np.ndarray, "draws fields 1+rank"]:
-        draws = zip(*map(np.asarray, self.draws.params[1:]), strict=True)
+        draws = zip(*map(np.asarray, self.draws.params[1:3]), strict=True)
         return np.stack([np.column_stack([shares @ linear, shares @ factors]) for linear, factors in draws])
 
     def _covariances(
         self, shares: csr_array, mean: Float[np.ndarray, "draws fields 1+rank"]
     ) -> Float[np.ndarray, "draws fields 1+rank 1+rank"]:
-        linear, factors = map(np.asarray, self.draws.params[1:])
+        linear, factors = map(np.asarray, self.draws.params[1:3])
         covariances = np.zeros((*mean.shape, mean.shape[-1]))
         for number in range(shares.shape[0]):
             features, share = _thinned(shares[[number]])

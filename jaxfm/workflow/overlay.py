@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfm.models.fm import FMParams
+from jaxfm.models.core import with_tables
 from jaxfm.solvers.problem import Draw
 from jaxfm.workflow.journal import Journal
 from jaxfm.workflow.newcomer import Expectations
@@ -43,7 +43,7 @@ def tables(
             padded, axis=1, mode="clip", out=aligned((len(table), len(padded), *table.shape[2:]))
         )
 
-    linear, factors = (rows_of(np.asarray(table)) for table in whole.params[1:])
+    linear, factors = (rows_of(np.asarray(table)) for table in whole.params[1:3])
     hyper: dict[str, Any] = dict(whole.hyper)
     if has_noise := "noise_weights" in hyper:
         hyper["noise_weights"] = noise = rows_of(np.asarray(hyper["noise_weights"]))
@@ -55,11 +55,11 @@ def tables(
             linear[:, place], factors[:, place] = weights[draws, 0], weights[draws, 1:-1]
             if has_noise:
                 noise[:, place] = weights[draws, -1]
-    return Draw(FMParams(whole.params.bias, linear, factors), hyper)  # type: ignore[arg-type]
+    return Draw(with_tables(whole.params, (whole.params.bias, linear, factors)), hyper)
 
 
 def stacked(draws: Draw) -> Weights:
-    _, linear, factors = draws.params
+    linear, factors = draws.params[1:3]
     return np.dstack([linear, factors, draws.hyper.get("noise_weights", np.ones_like(np.asarray(linear)))])
 
 

@@ -17,7 +17,7 @@ from jaxfm.data.table import as_vector, column_names, is_table, listing
 from jaxfm.data.vocabulary import UNSEEN
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.workflow.catalogue import Catalogue, chosen_catalogue, query_design, read_exclude
-from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior, field_number
+from jaxfm.workflow.fitted import Fitted, check_fitted, check_plain, check_posterior, field_number
 from jaxfm.workflow.inputs import read_count, read_rng
 from jaxfm.workflow.towers import Block, as_predictions, score_blocks, tower
 
@@ -77,7 +77,7 @@ def similar(fitted: Fitted, column: Hashable, ids: Any, k: int = 10) -> Lists:
     Factors have no meaning of their own, so a similarity is the correlation of two ids' interactions with
     the rest of a training row, each less the column's average. It leaves out how high an id scores overall.
     """
-    if check_fitted(fitted).model.rank == 0:
+    if check_plain(fitted, "similar").rank == 0:
         raise ValueError("similar needs factors, and rank 0 has none: fit with FM(rank=1) or more.")
     kinds, k = fitted.encoder.kinds, read_count(k)
     allowed = [

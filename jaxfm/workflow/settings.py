@@ -1,22 +1,25 @@
 """The model, task and solver of a fit: their defaults, and which go together."""
 
+import math
 import os
 from dataclasses import replace
 from typing import Any, get_args
 
+import jax
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfm.data.encoder import Encoder
-from jaxfm.models.fm import FM
+from jaxfm.models import FFM, FM, Model
+from jaxfm.models.core import blank_params
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver, implicit
+from jaxfm.solvers.problem import Problem
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
 from jaxfm.tasks.target import distinct, refuse_one_label
 
 
 def check_values(model: Any, task: Any, solver: Any, validation: Any, callback: Any) -> None:
     for name, value, kinds in (
-        ("model", model, (FM,)),
+        ("model", model, get_args(Model)),
         ("task", task, get_args(Task)),
         ("solver", solver, get_args(Solver)),
     ):
@@ -43,7 +46,7 @@ def default_task(target: pa.Array) -> Task:
 
 
 def settle(
-    model: FM,
+    model: Model,
     task: Task,
     solver: Solver | None,
     is_one_id: bool = True,
@@ -67,9 +70,13 @@ def settle(
             possible.remove(ALS)
             reason = " ALS ranks items for one id column, and no other query columns."
     refused = {
-        ALS: isinstance(task, Ordinal) or task.noise_by or task == Binary("logit"),
+        ALS: isinstance(task, Ordinal)
+        or task.noise_by
+        or task == Binary("logit")
+        or not isinstance(model, FM),
         SGD: task.noise_by,
-        Gibbs: task == Binary("logit"),
+        Gibbs: task == Binary("logit") or not isinstance(model, FM),
+        NUTS: not isinstance(model, FM | FFM),
     }
     possible = [kind for kind in possible if not refused.get(kind)]
     if solver is None and possible:
@@ -81,7 +88,9 @@ def settle(
     if solver is None or type(solver) not in possible:
         names = ", ".join(sorted(kind.__name__ for kind in possible)) or "none"
         name = "No solver can" if solver is None else f"{type(solver).__name__} cannot"
-        raise ValueError(f"{name} fit {task!r}.{reason} These solvers can: {names}.")
+        raise ValueError(
+            f"{name} fit {task!r} with {type(model).__name__}.{reason} These solvers can: {names}."
+        )
     if isinstance(task, Binary) and task.link is None:
         task = Binary("logit" if isinstance(solver, SGD) else "probit")
     if isinstance(task, Ranking) and task.loss is None:
@@ -91,14 +100,18 @@ def settle(
     return task, solver
 
 
-def check_size(model: FM, coder: Encoder) -> None:
-    """A solver holds about six copies of the weights, and some dozens of k × k matrices for each field."""
-    k = model.rank + 1
-    needed = 4 * (6 * coder.n_features * k + 24 * (coder.n_fields + 1) * k**2)
+def check_size(problem: Problem, solver: Solver | None) -> None:
+    """A solver holds about six copies of the weights, and all but SGD dozens of k × k matrices a field."""
+    model, k, fields = problem.model, problem.width + 1, problem.model_fields
+    network = (
+        sum(math.prod(part.shape) for part in jax.tree.leaves(blank_params(model, fields))) if fields else 0
+    )
+    matrices = 0 if isinstance(solver, SGD) or (fields and solver is None) else 24 * (problem.n_fields + 1)
+    needed = 4 * (6 * (len(problem.fields) * k + network) + matrices * k**2)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**38
     if needed > memory:
         raise MemoryError(
-            f"Fitting {coder.n_features:,} features at rank {model.rank:,} needs about "
+            f"Fitting {len(problem.fields):,} features at rank {model.rank:,} needs about "
             f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
-            "Lower FM(rank=), or use fewer features."
+            f"Lower {type(model).__name__}(rank=), or use fewer features{' or fields' * bool(fields)}."
         )

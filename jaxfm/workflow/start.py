@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxfm.data.encoder import Encoder
-from jaxfm.models.fm import FMParams
+from jaxfm.models import FMParams, Params
+from jaxfm.models.core import blank_params, with_tables
 from jaxfm.solvers import NUTS, Solver
 from jaxfm.solvers.problem import Problem
 from jaxfm.tasks import Binary, Ordinal
@@ -27,8 +28,9 @@ def starting_from(
         return problem, None
     if isinstance(solver, NUTS):
         raise ValueError("NUTS takes no start, as it must adapt afresh. Gibbs, ALS and SGD do.")
-    if not isinstance(start, Fitted | FMParams):
-        raise TypeError(f"start must be a Fitted or FMParams, not {type(start).__name__}.")
+    if not isinstance(start, Fitted | Params):
+        raise TypeError(f"start must be a Fitted or parameters, not {type(start).__name__}.")
+    rest = _rest(start.params if isinstance(start, Fitted) else start, problem)
     params = (
         _carried_over(start, problem, encoder, units) if isinstance(start, Fitted) else _given(start, problem)
     )
@@ -39,7 +41,7 @@ def starting_from(
     factors[is_blank] = rng.normal(0, 0.4 * problem.first_factor_scale(), factors[is_blank].shape)
     has_bias = problem.model.bias or isinstance(problem.task, Ordinal)
     first = params.bias * has_bias, params.linear * problem.model.linear, factors
-    problem = replace(problem, start=FMParams._make(first))
+    problem = replace(problem, start=with_tables(rest, first))
     if not (isinstance(start, Fitted) and start.ending and start.ending.data == problem.fingerprint()):
         return problem, None
     is_same = (start.model, start.task, _kind(start.solver)) == (problem.model, problem.task, _kind(solver))
@@ -51,11 +53,27 @@ def _kind(solver: Solver | None) -> tuple:
     return type(solver), *(repr(getattr(solver, name, None)) for name in ("l2", "chains", "batch_size"))
 
 
-def _given(params: FMParams, problem: Problem) -> FMParams:
-    bias, linear, factors = (np.asarray(part, np.float32) for part in params)
+def _rest(params: Any, problem: Problem) -> Any:
+    """The problem's pytree, with the last draw of all that `params` has besides its bias and tables."""
+    fields = problem.model_fields
+    wanted = blank_params(problem.model, fields) if fields else FMParams._make([None] * 3)
+    given = jax.tree.map(
+        lambda part: np.asarray(part)[-1 if np.ndim(params.bias) else ()], with_tables(params, [None] * 3)
+    )
+    leaves, (shapes, structure) = jax.tree.leaves(given), jax.tree.flatten(wanted)
+    is_like = type(given) is type(wanted) and list(map(np.shape, leaves)) == [part.shape for part in shapes]
+    if not is_like or (fields and given.fields.count != fields.count):
+        raise ValueError(
+            f"start is of another kind of model than {problem.model!r}, or has other fields or layers."
+        )
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _given(params: Params, problem: Problem) -> FMParams:
+    bias, linear, factors = (np.asarray(part, np.float32) for part in params[:3])
     if bias.ndim == 1 and len(bias):
         bias, linear, factors = bias[-1], linear[-1], factors[-1]
-    shape = (len(problem.fields), problem.model.rank)
+    shape = (len(problem.fields), problem.width)
     if (bias.shape, linear.shape, factors.shape) != ((), shape[:1], shape):
         raise ValueError(
             f"start must have factors of shape {shape}, for this data and rank, not {factors.shape}. "
@@ -86,7 +104,9 @@ def _carried_over(start: Fitted, problem: Problem, encoder: Encoder, units: Targ
     ratio = start.units.scale / units.scale
     if isinstance(old, Binary) and isinstance(new, Binary):
         ratio = _LOGITS_IN_A_PROBIT ** ((new.link == "logit") - (old.link == "logit"))
-    bias, linear, factors = (np.asarray(part)[-1] for part in start.params)
+    if len(start.params) > 4:  # A network does not rescale with its embeddings.
+        ratio = 1
+    bias, linear, factors = (np.asarray(part)[-1] for part in start.params[:3])
     bias = ratio * bias + (start.units.shift - units.shift) / units.scale
     if isinstance(new, Ordinal):
         cuts = np.asarray(start.hyper["cutpoints"])[-1] - np.asarray(start.params.bias)[-1]

@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, get_args
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -15,24 +16,34 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import cell_text
 from jaxfm.data.encoder import from_state, to_state
 from jaxfm.data.lookup import Lookups
+from jaxfm.models import Model
+from jaxfm.models.core import blank_params, with_tables
+from jaxfm.models.fields import Fields
 from jaxfm.models.fm import FM, FMParams, Prior
 from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Task
 from jaxfm.tasks.target import Target
-from jaxfm.workflow.fitted import Fitted, check_fitted, on_device
+from jaxfm.workflow.fitted import Fitted, check_fitted
 from jaxfm.workflow.newcomer import Newcomer
+from jaxfm.workflow.outside import named_arrays, on_device
 from jaxfm.workflow.predict import probe_scores
 
 FORMAT = 2
 _CSR = "data", "indices", "indptr"
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*get_args(Task), *get_args(Solver))}
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (*get_args(Model), *get_args(Task), *get_args(Solver))
+}
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     """Write everything that prediction needs. A file already at `path` is replaced only by a whole one."""
     encoder_meta, encoder_arrays = to_state(check_fitted(fitted).encoder)
-    groups = {"encoder": encoder_arrays, "params": fitted.params._asdict(), "hyper": fitted.hyper}
+    groups: dict[str, Any] = {
+        "encoder": encoder_arrays,
+        "params": named_arrays(fitted.params),
+        "hyper": fitted.hyper,
+    }
     groups |= {
         "trace": fitted.trace,
         "probes": {} if fitted.probes is None else {"score": probe_scores(fitted)},
@@ -42,6 +53,8 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         groups["newcomer"] = {
             name: part for name, part in fitted.newcomer._asdict().items() if part is not None
         }
+    if fitted.model_fields:
+        groups["params"]["fields"] = fitted.model_fields.numbers
     if fitted.lookups:
         groups["lookups"] = {name: getattr(fitted.lookups.matrix, name) for name in _CSR}
     # safetensors scrambles arrays that are not C-ordered.
@@ -52,7 +65,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     }
     meta = {
         "format": FORMAT,
-        "model": asdict(fitted.model),
+        "model": {"kind": type(fitted.model).__name__, **asdict(fitted.model)},
         "task": _settings(fitted.task),
         "solver": fitted.solver and _settings(fitted.solver),
         "units": asdict(fitted.units),
@@ -141,12 +154,23 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         lookups = Lookups(
             {columns[owner]: tuple(columns[at] for at in own) for owner, own in meta["lookups"]}, matrix
         )
+    settings: dict[str, Any] = {
+        name: Prior(**value) if name == "prior" else value for name, value in meta["model"].items()
+    }
+    model, arrays = _KINDS[settings.pop("kind", "FM")](**settings), groups["params"]
+    params = FMParams(*(arrays[name] for name in FMParams._fields))
+    if not isinstance(model, FM):
+        blank = blank_params(model, Fields(arrays["fields"], encoder.n_features))
+        params = with_tables(
+            jax.tree.unflatten(jax.tree.structure(blank), [arrays[name] for name in named_arrays(blank)]),
+            params,
+        )
     return Fitted(
-        model=FM(**{**meta["model"], "prior": Prior(**meta["model"]["prior"])}),
+        model=model,
         task=task,
         encoder=encoder,
         lookups=lookups,
-        draws=Draw(FMParams(**groups["params"]), groups.get("hyper", {})),
+        draws=Draw(params, groups.get("hyper", {})),
         units=Target(**units),
         is_posterior=meta["is_posterior"],
         solver=solver,

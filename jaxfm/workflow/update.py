@@ -15,7 +15,7 @@ from jaxfm.data.table import column_names, is_table
 from jaxfm.data.vocabulary import distinct
 from jaxfm.tasks import Binary, Ranking, Regression
 from jaxfm.workflow import absorb
-from jaxfm.workflow.fitted import Fitted, check_fitted, field_number, noise_fields
+from jaxfm.workflow.fitted import Fitted, check_plain, field_number, noise_fields
 from jaxfm.workflow.fold_in import fold_in
 from jaxfm.workflow.inputs import counted_rows, read_rng
 from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
@@ -53,7 +53,8 @@ def update(
         >>> update(fitted, {"user": ["cy"], "stars": [1.0]}).encoder.names
         ('user=ann', 'user=bo', 'user=cy')
     """
-    if check_fitted(fitted).counts is None:
+    check_plain(fitted, "update")
+    if fitted.counts is None:
         raise ValueError("update needs to know how many rows each id had, which from_params is not told.")
     if X is None and (side is None or y is not None or weights is not None):
         raise ValueError("update needs new rows X, or side alone.")

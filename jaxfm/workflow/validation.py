@@ -18,12 +18,17 @@ from jaxfm.workflow.predict import fit_of_rows
 from jaxfm.workflow.ranked import Trial, trial, without_seen
 
 
-def judge_of(blank: Fitted, problem: Problem, as_fitted: Callable[[Draw], Fitted], X: Any, y: Any) -> Judge:
-    """`blank` is the fit without its draws."""
+def judge_of(
+    blank: Fitted, problem: Problem, as_fitted: Callable[[Draw], Fitted], validation: Any, spared: Any
+) -> Judge | None:
+    """`blank` is the fit without its draws, and `spared` are training rows that it holds out."""
 
     def one_draw(draw: Draw) -> Fitted:
         return as_fitted(jax.tree.map(lambda part: np.asarray(part)[None], draw))
 
+    if validation is None:
+        return spared and Judge("validation_loss", 1, _MeanLoss(one_draw, *spared))
+    X, y = validation
     if not isinstance(blank.task, Ranking):
         return Judge("validation_loss", 1, _MeanLoss(one_draw, *labelled_rows(blank, X, y)))
     held_out = trial(blank, X, y, None)

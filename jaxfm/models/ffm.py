@@ -1,0 +1,78 @@
+"""The field-aware factorization machine (Juan, Zhuang, Chin and Lin 2016)."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxfm.checks import check_whole
+from jaxfm.models.fields import EntryFields, Fields, by_field
+from jaxfm.models.fm import FMParams, Pool, Prior, Weights, dot
+
+
+class FFMParams(NamedTuple):
+    """`factors[i].reshape(fields, rank)[g]` is the vector with which feature i meets the field g."""
+
+    bias: Float[Array, "*draws"]
+    linear: Float[Array, "*draws features"]
+    factors: Float[Array, "*draws features fields*rank"]
+    fields: Fields
+
+    def model(self) -> "FFM":
+        return FFM(self.factors.shape[-1] // self.fields.count)
+
+    def pool(self, weights: Weights, value: Float[Array, "rows width"], field: EntryFields) -> Pool:
+        """Σ w x less the pairs of an entry with itself, and each field's Σ v x."""
+        count, scaled = self.fields.count, weights[1] * value[..., None]
+        own = jnp.arange(count)[None] if field is None else field
+        home = jnp.take_along_axis(
+            scaled.reshape(*value.shape, count, -1), own[..., None, None], 2, mode="promise_in_bounds"
+        )
+        return Pool(
+            (weights[0] * value).sum(-1) - 0.5 * (home * home).sum((1, 2, 3)), by_field(scaled, field, count)
+        )
+
+    def total(self, pooled: Pool, dropout: None = None) -> Float[Array, " rows"]:
+        """Σ w x + Σ_{i<j} <v_i,field(j), v_j,field(i)> x_i x_j."""
+        return pooled.own + _half_crossed(
+            pooled.factors.reshape(*pooled.factors.shape[:2], self.fields.count, -1)
+        )
+
+
+@dataclass(frozen=True)
+class FFM:
+    """An FM in which each feature has `rank` factors for every field. `prior` is for `NUTS`."""
+
+    rank: int = 4
+    prior: Prior = field(default=Prior(), repr=False)
+    bias: ClassVar[bool] = True
+    linear: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_whole(self, rank=1)
+        if not isinstance(self.prior, Prior):
+            raise TypeError(f"FFM(prior=) must be a jaxfm.Prior, not {self.prior!r}.")
+
+    def width(self, n_fields: int) -> int:
+        """The factors of one feature."""
+        return n_fields * self.rank
+
+    def around(self, key: PRNGKeyArray | None, tables: FMParams, fields: Fields) -> FFMParams:
+        return FFMParams(*tables, fields)
+
+
+@jax.custom_jvp
+def _half_crossed(sums: Float[Array, "rows fields fields rank"]) -> Float[Array, " rows"]:
+    """½ Σ_fg <S_fg, S_gf>. Its derivative is the transpose, which spares the gradient a second one."""
+    return 0.5 * _with_transpose(sums, sums)
+
+
+@_half_crossed.defjvp
+def _half_crossed_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _half_crossed(*primals), _with_transpose(*tangents, *primals)
+
+
+def _with_transpose(one: Array, other: Array) -> Float[Array, " rows"]:
+    return dot(one.reshape(len(one), -1), other.swapaxes(1, 2).reshape(len(one), -1))
