@@ -49,11 +49,20 @@ def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[
 
 
 def pack_by_field(
-    matrix: csr_array, slots: int, fields: Int[np.ndarray, " features"], count: int, *, steps: int = 4
+    matrix: csr_array,
+    slots: int,
+    fields: Int[np.ndarray, " features"],
+    count: int,
+    *,
+    steps: int = 4,
+    is_whole: bool = True,
 ) -> tuple[Packed, Int[np.ndarray, " rows"]]:
-    """`pack` with each entry's field, which is None if entry g of every slot is in field g."""
+    """`pack` with each entry's field, or None if entry g of a slot is all that its row has in field g.
+
+    That cannot be said of parts of rows, such as queries.
+    """
     n_rows, field = matrix.shape[0], fields[matrix.indices]
-    if 2 * matrix.nnz >= n_rows * count:
+    if is_whole and 2 * matrix.nnz >= n_rows * count:
         cells = np.repeat(np.arange(n_rows) * count, np.diff(matrix.indptr)) + field
         shape = round_up(-(-n_rows // slots), steps=steps), slots, count
         index, value = np.zeros(shape, np.int32), np.zeros(shape, np.float32)

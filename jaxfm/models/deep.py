@@ -119,7 +119,7 @@ class DeepFM:
 
     rank: int = 16
     hidden: Sequence[int] = (256, 128)
-    dropout: float = 0.2
+    dropout: float = 0.3
     bias: ClassVar[bool] = True
     linear: ClassVar[bool] = True
 
@@ -140,7 +140,7 @@ class XDeepFM:
     rank: int = 16
     hidden: Sequence[int] = (256, 128)
     cin: Sequence[int] = (16, 16)
-    dropout: float = 0.2
+    dropout: float = 0.3
     bias: ClassVar[bool] = True
     linear: ClassVar[bool] = True
 

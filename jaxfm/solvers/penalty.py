@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxfm.data.packed import Packed, in_slots, round_up
 from jaxfm.data.table import match_names
-from jaxfm.models import FFMParams
+from jaxfm.models import DeepFM, DeepFMParams, FFMParams, XDeepFM, XDeepFMParams
 from jaxfm.models.core import score_chunk
 from jaxfm.models.fm import FMParams, look_up, take
 from jaxfm.solvers.plan import padded_features
@@ -30,6 +30,8 @@ from jaxfm.tasks import Pointwise, Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
 _SAMPLE = 2**15
+# A network can memorise rows through large embeddings, which the argument above knows nothing of.
+_MOST_FOR_A_NETWORK = 0.075
 L2 = float | Sequence[float] | Mapping[Hashable, float] | None
 
 
@@ -105,20 +107,23 @@ def first_penalty(
     task: Task,
     usage: Usage,
     l2: L2,
-    lenience: float = 1,
+    lenience: tuple[float, float] = (1, 1),
     centre: Float[Array, "features k"] | None = None,
 ) -> Penalty:
     """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back.
 
     From a start it is learned first, on some of the rows, or the first steps would undo that start.
+    `lenience` scales the first prior variances of the linear weights and of the factors.
     """
 
     def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
         return np.tile(np.array([linear] + [factor] * problem.width, np.float32), (problem.n_fields, 1))
 
     usual = problem.first_factor_scale() ** 2
-    variance = by_weight(0.2, lenience * max(0.25 / problem.pairs, usual))
+    variance = by_weight(0.2 * lenience[0], lenience[1] * max(0.25 / problem.pairs, usual))
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
+    if isinstance(problem.model, DeepFM | XDeepFM):
+        variance[:, 1:], dispersion = variance[:, 1:].clip(max=_MOST_FOR_A_NETWORK), np.float32(1)
     flat = (
         dispersion / variance if l2 is None else _read_l2(l2, problem.field_names)[:, None] * by_weight(1, 1)
     )
@@ -224,6 +229,10 @@ def learn(
     # Everything moves by limited steps, since the weights have yet to answer the change.
     prior_variance = jnp.clip(prior_variance, old.prior_variance / 2, old.prior_variance * 2)
     prior_variance = jnp.clip(prior_variance, old.least_variance, 10)
+    if isinstance(params, DeepFMParams | XDeepFMParams):
+        prior_variance = prior_variance.at[:, 1:].min(
+            jnp.minimum(25 * old.least_variance[:, 1:], _MOST_FOR_A_NETWORK)
+        )
     dispersion = old.dispersion
     if deviance is not None:
         dispersion = deviance + (doubt * (signal + partner_doubt / 2)).sum()

@@ -110,7 +110,11 @@ class Problem:
 
     def pack(self, matrix: csr_array, slots: int) -> tuple[Packed, Int[np.ndarray, " rows"]]:
         fields = self.model_fields
-        return pack_by_field(matrix, slots, fields.numbers, fields.count) if fields else pack(matrix, slots)
+        return (
+            pack_by_field(matrix, slots, fields.numbers, fields.count, is_whole=not self.choices)
+            if fields
+            else pack(matrix, slots)
+        )
 
     def first_params(self) -> Any:
         """In the solvers' padded tables: `start`, or else zeros and the intercept that fits the target."""
@@ -202,10 +206,15 @@ def without_padding(draw: Draw, n_features: int) -> Draw:
 
 
 class Run(NamedTuple):
-    """A solver made ready for one problem. `step` is pure, and the state's tables may be padded."""
+    """A solver made ready for one problem. `step` is pure, and the state's tables may be padded.
+
+    `on_plateau` changes the state after a step without a gain on validation rows. Such a step does not count
+    if `is_settling` says so of the states before and after it.
+    """
 
     init: Callable[[], Any]
     step: Callable[[PRNGKeyArray, Any, Any], tuple[Any, Figures]]
     data: Any
     draw: Callable[[Any], Draw]
-    on_plateau: Callable[[Any], Any] = lambda state: state  # after a step without a gain on validation rows
+    on_plateau: Callable[[Any], Any] | None = None
+    is_settling: Callable[[Any, Any], bool] | None = None

@@ -1,5 +1,6 @@
 """Stochastic gradient descent with optax. `step` is one epoch."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -99,12 +100,13 @@ class SGD:
             shelf,
         )
 
+        caution = _caution(problem)
         optimizer, fit = (
-            self.optimizer or _default_optimizer(model, task, batch_size),
+            self.optimizer or _default_optimizer(model, task, batch_size, caution),
             side_penalty.init(layout, problem),
         )
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
-        lenience = 1 if isinstance(task, Regression) else 4
+        lenience = caution**1.5, caution**2 * (1 if isinstance(task, Regression) else 4)
         first = penalty.first_penalty(problem, task, usage, self.l2, lenience, fit and fit.centre)
         params = problem.first_params()
         sums = jax.jit(optimizer.init)(params)
@@ -117,13 +119,20 @@ class SGD:
             if isinstance(shards, Shard)
             else partial(_over_stream, shards, *settings)
         )
-        return Run(lambda: state, epoch, data, partial(_as_draw, model), self._slowed)
+        return Run(
+            lambda: state,
+            epoch,
+            data,
+            partial(_as_draw, model),
+            self._slowed,
+            _is_settling if self.l2 is None else None,
+        )
 
     def _batch_size(self, problem: Problem) -> int:
         # An FFM's batch must stay in cache.
         row_bytes = 4 * problem.width * problem.matrix.nnz / len(problem.y)
         most = (
-            max(round_up(int(K["cache"] * costs().chunk_bytes / row_bytes), steps=1), 64)
+            max(round_up(int(costs().chunk_bytes / row_bytes), steps=1), 64)
             if isinstance(problem.model, FFM)
             else 4096
         )
@@ -134,9 +143,6 @@ class SGD:
 
     def _slowed(self, state: "State") -> "State":
         return state._replace(rate=filled((), self.cut * float(state.rate)))
-
-
-K = dict(cache=2, adam=1e-3, lin=1.0, fac=1.0)
 
 
 class Data(NamedTuple):
@@ -337,12 +343,28 @@ def _losses(
     ]
 
 
-def _default_optimizer(model: Model, task: Task, batch_size: int) -> Optimizer:
+def _is_settling(before: State, after: State) -> bool:
+    """The automatic penalty starts weak, so the first epochs may overfit, and the next ones undo that."""
+    growth = np.log(np.asarray(after.penalty.flat) / np.asarray(before.penalty.flat))[
+        :, -after.params.factors.shape[1] :
+    ]
+    return bool(after.epochs <= penalty.FIXED_STEPS or growth.mean() > 0.05)
+
+
+def _caution(problem: Problem) -> float:
+    """A row's weights all move at once, so past ten entries each starts smaller and moves less."""
+    halvings = max(math.log2((2 * problem.pairs) ** 0.5 / 10), 0) / (
+        2 if isinstance(problem.model, FFM) else 1
+    )
+    return 2 ** (-round(2 * halvings) / 2)  # rounded, so that similar data shares compiled code
+
+
+def _default_optimizer(model: Model, task: Task, batch_size: int, caution: float) -> Optimizer:
     # Logits run about twice as large as probits and standardised targets. The accumulators start at one
     # row's unit gradient, so that a rare feature's first step follows the size of its error.
     rate = 0.15 if isinstance(task, Ranking) else 0.4 if task == Binary("logit") else 0.2
-    tables = rowwise.adagrad(rate * K["lin"], rate * K["fac"], batch_size**-2.0)
-    return rowwise.with_adam(tables, K["adam"]) if isinstance(model, DeepFM | XDeepFM) else tables
+    tables = rowwise.adagrad(rate * caution**1.25, rate * caution**1.5, batch_size**-2.0)
+    return rowwise.with_adam(tables, 1e-3) if isinstance(model, DeepFM | XDeepFM) else tables
 
 
 def _by_model_fields(problem: Problem) -> Problem:

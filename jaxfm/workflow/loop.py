@@ -70,9 +70,9 @@ def drive(
     with tqdm(total=solver.steps * chains, desc=type(solver).__name__, disable=not progress) as bar:
         for chain in range(chains):
             state, best = resumed.states[chain] if resumed else run.init(), (math.inf, 0)
-            setbacks = 0
+            setbacks: list[int] = []
             for step in range(done + 1, last + 1):
-                state, figures = run.step(derive_key(key, chain, step), state, run.data)
+                before, (state, figures) = state, run.step(derive_key(key, chain, step), state, run.data)
                 losses = {
                     name: float(value) * (1 if name == "rate" else loss_unit)
                     for name, value in jax.device_get(figures).items()
@@ -96,12 +96,12 @@ def drive(
                 bar.update()
                 if callback:
                     callback(dict(records[-1]))
-                if patience and step > best[1]:
+                if patience and step > best[1] and not (run.is_settling and run.is_settling(before, state)):
+                    setbacks.append(step)
                     # Each setback cuts the steps, so after many of them nothing moves any more.
-                    setbacks += 1
-                    if step - best[1] >= patience or setbacks >= 2 * patience:
+                    if sum(each > best[1] for each in setbacks) >= patience or len(setbacks) >= 2 * patience:
                         break
-                    state = run.on_plateau(state)
+                    state = run.on_plateau(state) if run.on_plateau else state
             # A step's loss is from before its update, so it says nothing of the last one.
             at = (chain + 1) * len(sampled) - 1
             if draws is None or not all(
