@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfm.data.table import listing
-from jaxfm.tasks import Binary, Ordinal, Regression, normal
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, normal
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import effective_size, rhat
@@ -67,7 +67,9 @@ def calibration(fitted: Fitted, X: Any, y: Any = None) -> "Figure":
 
     Use rows that the fit has not seen. `y` is as for `evaluate`. Bars are two standard errors long each way.
     """
-    matrix, encoded = labelled_rows(check_fitted(fitted), X, y)
+    if isinstance(check_fitted(fitted).task, Ranking):
+        raise ValueError("calibration needs probabilities or intervals, and a ranking has only scores.")
+    matrix, encoded = labelled_rows(fitted, X, y)
     rows, figure = batches(fitted, matrix, encoded), _figure(5.5, 5.5)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", linewidth=1)
@@ -103,7 +105,7 @@ def learning_curve(fitted: Fitted) -> "Figure":
     trace = check_fitted(fitted).trace
     if "loss" not in trace:
         raise ValueError("learning_curve needs the losses that Gibbs, ALS and SGD record; this fit has none.")
-    name, power = ("RMSE", 0.5) if isinstance(fitted.task, Regression) else ("log loss", 1)
+    name, power = {Regression: ("RMSE", 0.5), Ranking: ("loss", 1)}.get(type(fitted.task), ("log loss", 1))
     curves = {"loss": "training, one draw" if fitted.is_posterior else "training"}
     if "validation_loss" in trace:
         curves["validation_loss"] = "validation" + ", draws so far" * fitted.is_posterior
@@ -115,6 +117,10 @@ def learning_curve(fitted: Fitted) -> "Figure":
         losses = losses if key == "loss" else losses[:, 0]
         lines = axes.plot(steps, losses, color=f"C{number}", linewidth=1.2, marker="." * (len(steps) < 30))
         lines[0].set_label(label)
+    if "validation_ndcg" in trace:
+        right = axes.twinx()
+        right.plot(steps, trace["validation_ndcg"], color="C1", linewidth=1.2, label="validation")
+        right.set_ylabel("NDCG@10")
     if warmup := getattr(fitted.solver, "warmup", 0):
         axes.axvspan(steps[0] - 1, steps[0] + warmup - 0.5, color="0.92", label="warm-up")
     axes.set(

@@ -18,6 +18,7 @@ from jaxfm.solvers import gibbs
 from jaxfm.solvers.numpyro_model import (
     Fields,
     all_sites,
+    check_likelihood,
     check_side,
     checked_fields,
     checked_target,
@@ -49,6 +50,7 @@ class GibbsKernel(MCMCKernel):
     def __init__(
         self, *, model: FM, task: Task, n_features: int, fields: Fields = None, side: tuple[Side, ...] = ()
     ) -> None:
+        check_likelihood(task)
         if task == Binary("logit"):
             raise ValueError("GibbsKernel needs the probit link. For logit, run NUTS on jaxfm.bayes.model.")
         self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task

@@ -16,7 +16,7 @@ from jaxfm.solvers.hierarchy import outer_scales
 from jaxfm.solvers.noise import LOG_SHAPE_RANGE
 from jaxfm.solvers.problem import Draw
 from jaxfm.solvers.side import as_table, explained, group_numbers
-from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, normal
 from jaxfm.tasks.ordinal import bounds
 
 Fields = Int[ArrayLike, " features"] | None
@@ -127,6 +127,7 @@ def model(
         side: `encoder.side`.
         weights: how many times each row counts.
     """
+    check_likelihood(task)
     # The cut points take the place of the bias.
     own = FM(model.rank, False, model.linear, model.prior) if isinstance(task, Ordinal) else model
     params = prior(own, n_features, fields, side)
@@ -268,6 +269,14 @@ def check_side(side: tuple[Side, ...], fields: Int[np.ndarray, " features"]) -> 
             fields[first : first + len(components)]
         ):
             raise ValueError("side does not go with these fields: take both from one encoder.")
+
+
+def check_likelihood(task: Task) -> None:
+    if isinstance(task, Ranking):
+        raise ValueError(
+            "Ranking has no likelihood to sample: use Binary() on labelled rows, or write your own on "
+            "jaxfm.bayes.prior."
+        )
 
 
 def checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:

@@ -72,7 +72,7 @@ def whole_catalogue(encoder: Encoder, lookups: Lookups | None, field: int) -> Ca
     matrix = csr_array((np.ones(len(features), "f4"), features, np.arange(len(features) + 1)), shape)
     if lookups and columns[1:]:
         found = lookups.matrix[features]
-        matrix = _beside(matrix, _beside(found, _as_gaps(encoder, columns[1:], np.diff(found.indptr) == 0)))
+        matrix = beside(matrix, beside(found, _as_gaps(encoder, columns[1:], np.diff(found.indptr) == 0)))
     return Catalogue(name, field, ids, labels, np.arange(len(ids)), matrix, columns)
 
 
@@ -114,7 +114,7 @@ def chosen_catalogue(encoder: Encoder, whole: Catalogue, candidates: Any) -> Cat
             known != UNSEEN, np.diff(found.indptr)
         )
         found = keep_entries(found, is_kept)
-        matrix = _beside(matrix, _beside(found, _as_gaps(encoder, looked_up, np.diff(found.indptr) == 0)))
+        matrix = beside(matrix, beside(found, _as_gaps(encoder, looked_up, np.diff(found.indptr) == 0)))
     columns = tuple(dict.fromkeys([*whole.columns, *own]))
     return Catalogue(whole.name, whole.field, ids, labels, rows.searchsorted(first), matrix, columns)
 
@@ -131,7 +131,7 @@ def query_design(encoder: Encoder, catalogue: Catalogue, queries: Any) -> csr_ar
 def every_pair(queries: csr_array, items: csr_array) -> csr_array:
     """The design rows of each query with each item, query by query."""
     n_queries, n_items = queries.shape[0], items.shape[0]
-    return _beside(
+    return beside(
         queries[np.repeat(np.arange(n_queries), n_items)], items[np.tile(np.arange(n_items), n_queries)]
     )
 
@@ -225,7 +225,7 @@ def _as_gaps(encoder: Encoder, columns: Sequence[int], is_missing: Bool[np.ndarr
     return at_rows(gap[np.zeros(is_missing.sum(), int)], np.flatnonzero(is_missing), len(is_missing))
 
 
-def _beside(one: csr_array, two: csr_array) -> csr_array:
+def beside(one: csr_array, two: csr_array) -> csr_array:
     """The entries of both, row by row. A sum would merge the repeats that stand for unseen features."""
     data, indices = np.empty(one.nnz + two.nnz, "f4"), np.empty(one.nnz + two.nnz, "i4")
     for part, starts in ((one, one.indptr[:-1] + two.indptr[:-1]), (two, one.indptr[1:] + two.indptr[:-1])):

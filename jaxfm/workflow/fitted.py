@@ -171,11 +171,13 @@ class Fitted:
         return "\n".join(lines + self._losses())
 
     def _ranks(self, task: Ranking) -> str:
+        loss = f" ({task.loss} loss)" * bool(task.loss)
         if task.item is None:
-            return f"ranks the rows of each {task.group!r} ({task.loss})"
+            return f"ranks the rows of each {task.group!r}{loss}"
         columns = self.catalogue(field_number(self.encoder, task.item, "item", self.one_hot)).columns
         found = listing([(self.encoder.column_names or [])[at] for at in columns[1:]])
-        return f"ranks {task.item!r} ({task.loss})" + f", and looks up {found} by it" * bool(found)
+        use = ", but only SGD learns from that" * (task.loss == "squared")
+        return f"ranks {task.item!r}{loss}" + f", and looks up {found} by it{use}" * bool(found)
 
     def _losses(self) -> list[str]:
         if "loss" not in self.trace:
@@ -200,7 +202,11 @@ def check_fitted(fitted: Fitted) -> Fitted:
 
 
 def check_posterior(fitted: Fitted, function: str) -> None:
-    if not check_fitted(fitted).is_posterior:
+    if isinstance(check_fitted(fitted).task, Ranking) and not fitted.is_posterior:
+        raise ValueError(
+            f"{function} needs a posterior, which only regression, binary and ordinal fits give."
+        )
+    if not fitted.is_posterior:
         raise ValueError(
             f"{function} needs a posterior, not a point estimate: fit with solver=Gibbs() or NUTS()."
         )

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import cycle
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,14 +21,18 @@ from jaxfm.workflow.fitted import Fitted
 from jaxfm.workflow.journal import Observed
 from jaxfm.workflow.towers import tower
 
-_RIVALS, _ROWS, _STEPS = 2048, 32, 40
+_RIVALS, _ROWS, _STEPS = 2048, 32, 20
+_FEW_ROWS, _HANDS = 1024, 8  # past that many rows, the rivals are dealt into hands, and a row meets one
 Factors = Float[np.ndarray, "features rank"]
 
 
-# Sets of features, with a root of their prior covariance and each one's freedom along its columns.
-Freedom = list[
-    tuple[Int[np.ndarray, " members"], Float[np.ndarray, "rank k"], Float[np.ndarray, "members k"]]
-]
+class Freedom(NamedTuple):
+    """Features that share a prior covariance, a root of it, and their standard deviations along that."""
+
+    members: Int[np.ndarray, " members"]
+    root: Float[np.ndarray, "rank k"]
+    before: Float[np.ndarray, "members k"]
+    after: Float[np.ndarray, "members k"]  # roughly, given the new rows too
 
 
 def fold_in(
@@ -37,7 +43,7 @@ def fold_in(
     queries: csr_array,
     chosen: Int[np.ndarray, " rows"],
     rows: Observed,
-    freedom: Callable[[], Freedom],
+    freedom: Callable[[], list[Freedom]],
 ) -> Factors:
     """The new factors of `features`, whose entries in the rows' `queries` are `live`."""
     task = fitted.plain_task
@@ -56,10 +62,12 @@ def fold_in(
         return _least_squares(fitted, features, first, csr_array(met), np.asarray(pools(items).factors), gram)
     chance = rival_chances(task, popularity)
     rivals = np.cumsum(chance).searchsorted((np.arange(_RIVALS) + 0.5) / _RIVALS * chance.sum())
-    shared = jax.device_put((pools(rivals), rivals, (1 / (_RIVALS * chance[rivals])).astype("f4")))
+    n_hands = 1 if len(chosen) <= _FEW_ROWS else _HANDS
+    every = pools(rivals), rivals, (n_hands / (_RIVALS * chance[rivals])).astype("f4")
+    hands = jax.device_put([jax.tree.map(itemgetter(np.s_[at::n_hands]), every) for at in range(n_hands)])
     own_parts = pools(chosen), chosen, (rows.weight * confidence(rows.y)).astype("f4")
     return first + _descend(
-        task, live, tower(fitted, queries, len(chosen)).factors[0], freedom(), own_parts, shared
+        task, live, tower(fitted, queries, len(chosen)).factors[0], freedom(), own_parts, hands
     )
 
 
@@ -96,17 +104,23 @@ def _descend(
     task: Ranking,
     live: csr_array,
     pools: Float[np.ndarray, "rows rank"],
-    freedom: Freedom,
+    freedom: list[Freedom],
     own: Any,
-    shared: Any,
+    hands: list[Any],
 ) -> Factors:
-    """The change root (scale ∘ u) that minimises ½ |u|² + the loss of `SGD`. `pools` is each row's Σ v x."""
+    """The change root (before ∘ u) that minimises ½ |u|² + the loss of `SGD`. `pools` is each row's Σ v x.
+
+    The search is over u ∘ before / after, in which busy and rare features converge alike.
+    """
     # SciPy's optimisers take a fifth of a second to import, which other calls need not pay.
     from scipy.optimize import minimize
 
+    height = _ROWS * len(hands)
+
     def chunks(values: np.ndarray) -> list[np.ndarray]:
-        padded = np.pad(values, [(0, -len(values) % _ROWS)] + [(0, 0)] * (values.ndim - 1))
-        return np.split(padded, len(padded) // _ROWS)
+        """Neighbouring rows, which often share a user, go to different chunks and so meet different hands."""
+        padded = np.pad(values, [(0, -len(values) % height)] + [(0, 0)] * (values.ndim - 1))
+        return list(padded.reshape(height, -1, *values.shape[1:]).swapaxes(0, 1).copy())
 
     (scores, factors), ids, weight = own
     given = list(
@@ -117,21 +131,25 @@ def _descend(
             strict=True,
         )
     )
-    shape = live.shape[1], freedom[0][1].shape[1]
+    shape = live.shape[1], freedom[0].root.shape[1]
+    prior = np.empty(shape)
+    for members, _, before, after in freedom:
+        prior[members] = (after / before) ** 2
 
     def change(u: np.ndarray) -> Factors:
         steps = np.empty((shape[0], pools.shape[1]))
-        for members, root, scale in freedom:
+        for members, root, _, scale in freedom:
             steps[members] = (scale * u.reshape(shape)[members]) @ root.T
         return steps
 
     def objective(u: np.ndarray) -> tuple[float, np.ndarray]:
         queries = chunks((pools + live @ change(u)).astype("f4"))
-        parts = [_loss(chunk, task, *rest, *shared) for chunk, rest in zip(queries, given, strict=True)]
-        slopes, gradient = live.T @ np.vstack([slope for _, slope in parts])[: len(pools)], np.empty(shape)
-        for members, root, scale in freedom:
+        parts = [_loss(chunk, task, *rest, *hand) for chunk, rest, hand in zip(queries, given, cycle(hands))]
+        of_rows = np.stack([slope for _, slope in parts], 1).reshape(-1, pools.shape[1])[: len(pools)]
+        slopes, gradient, pull = live.T @ of_rows, np.empty(shape), prior.ravel() * u
+        for members, root, _, scale in freedom:
             gradient[members] = scale * (slopes[members] @ root)
-        return u @ u / 2 + sum(float(loss) for loss, _ in parts), u + gradient.ravel()
+        return u @ pull / 2 + sum(float(loss) for loss, _ in parts), pull + gradient.ravel()
 
     options = {"maxiter": _STEPS, "ftol": 1e-5}
     return change(

@@ -9,14 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.sparse import csr_array
 
-from jaxfm.data.encoder import design
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Binary, Ordinal, Pointwise, Ranking, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
 from jaxfm.workflow.inputs import labelled_rows, read_count
-from jaxfm.workflow.ranked import trial
+from jaxfm.workflow.ranked import design_for, trial
 
 
 def predict(fitted: Fitted, X: Any) -> Float[np.ndarray, " rows"]:
@@ -129,7 +128,7 @@ def fit_of_rows(task: Pointwise, belief: Belief, y: Array, settings: None) -> Fl
 
 
 def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> np.ndarray:
-    return summarise(fitted, batches(fitted, design(check_fitted(fitted).encoder, X)), summary, settings)
+    return summarise(fitted, batches(fitted, design_for(check_fitted(fitted), X)), summary, settings)
 
 
 def _finite(values: Float[np.ndarray, "... rows"]) -> Float[np.ndarray, "... rows"]:

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.cells import read_ids
 from jaxfm.data.columns import Id
-from jaxfm.data.encoder import Encoder, as_given, design
+from jaxfm.data.encoder import Encoder, as_given, design, design_of_columns
 from jaxfm.data.rows import Rows, keep_entries
 from jaxfm.data.table import as_vector, column_names, is_table, n_rows, read_columns, split_target
 from jaxfm.data.vocabulary import UNSEEN, distinct, vocabulary
@@ -22,6 +22,7 @@ from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.catalogue import (
     Catalogue,
     Excluded,
+    beside,
     distinct_queries,
     excluding,
     query_design,
@@ -76,6 +77,22 @@ def declared_columns(task: Ranking, X: Any, columns: Any) -> Any:
     ):
         return columns
     return columns if str(name) in map(str, columns or {}) else {**(columns or {}), name: Id()}
+
+
+def design_for(fitted: Fitted, X: Any) -> csr_array:
+    """`design`, without a warning that a ranking's groups are new, as they usually are."""
+    encoder, names = fitted.encoder, list(map(str, fitted.encoder.kinds))
+    if not isinstance(fitted.task, Ranking) or str(fitted.task.group) not in names or isinstance(X, Rows):
+        return design(encoder, X)
+    table, group = as_given(encoder, X), names.index(str(fitted.task.group))
+    others = design_of_columns(encoder, table, [at for at in range(len(names)) if at != group])
+    return beside(others, design_of_columns(encoder, table, [group], warns=False))
+
+
+def ranked_catalogue(fitted: Fitted) -> Catalogue:
+    """The items of a `Ranking(item=)`."""
+    assert isinstance(fitted.task, Ranking)
+    return fitted.catalogue(field_number(fitted.encoder, fitted.task.item, "item", fitted.one_hot))
 
 
 def choices_of(encoder: Encoder, catalogue: Catalogue, matrix: csr_array) -> Choices:
@@ -139,8 +156,8 @@ def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
     if groups is not None:
         if exclude is not None:
             raise ValueError("Ranking(group=) ranks the rows that it is given, so it takes no exclude.")
-        return GroupTrial(design(encoder, X), task.encode(target, Target()).clip(0), groups)
-    catalogue = fitted.catalogue(field_number(encoder, task.item, "item", fitted.one_hot))
+        return GroupTrial(design_for(fitted, X), task.encode(target, Target()).clip(0), groups)
+    catalogue = ranked_catalogue(fitted)
     if catalogue.columns and not isinstance(X, Rows):
         cells = read_ids(read_columns(as_given(encoder, X), [catalogue.name])[0], catalogue.name)
         items = catalogue.find(cells)

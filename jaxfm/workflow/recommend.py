@@ -56,7 +56,7 @@ def recommend(
     encoder, k = check_fitted(fitted).encoder, read_count(k)
     if key is not None:
         check_posterior(fitted, "Thompson sampling")
-    catalogue = whole = fitted.catalogue(_item_field(fitted, queries, item))
+    catalogue = whole = fitted.catalogue(item_field(fitted, queries, item))
     if candidates is not None:
         catalogue = chosen_catalogue(encoder, whole, candidates)
         added = [str((encoder.column_names or [])[at]) for at in catalogue.columns if at not in whole.columns]
@@ -101,7 +101,8 @@ def similar(fitted: Fitted, column: Hashable, ids: Any, k: int = 10) -> Lists:
     return found, scores.astype(np.float64)
 
 
-def _item_field(fitted: Fitted, queries: Any, item: Hashable | None) -> int:
+def item_field(fitted: Fitted, queries: Any, item: Hashable | None) -> int:
+    """The field that `recommend` chooses from."""
     encoder, item = fitted.encoder, getattr(fitted.task, "item", None) if item is None else item
     if item is not None:
         return field_number(encoder, item, "item", fitted.one_hot)

@@ -50,7 +50,9 @@ def score_blocks(
 
     With `rng`, each query is scored under one random draw, and its unseen features are drawn too.
     """
-    n_queries, size = queries.shape[0], round_up(len(catalogue.ids), least=16, steps=16)
+    # Candidates differ in number from call to call, so they share fewer sizes.
+    steps = 16 if catalogue is fitted.catalogue(catalogue.field) else 1
+    n_queries, size = queries.shape[0], round_up(len(catalogue.ids), least=64, steps=steps)
     most = max(round_up(8 * costs().chunk_bytes // (4 * size), steps=1) // 2, 16)
     is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None)
 

@@ -15,13 +15,13 @@ from jaxfm.data.table import column_names, is_table
 from jaxfm.data.vocabulary import distinct
 from jaxfm.tasks import Binary, Ranking, Regression
 from jaxfm.workflow import absorb
-from jaxfm.workflow.fitted import Fitted, check_fitted, field_number, noise_fields
-from jaxfm.workflow.fold_in import fold_in
+from jaxfm.workflow.fitted import Fitted, check_fitted, noise_fields
+from jaxfm.workflow.fold_in import Freedom, fold_in
 from jaxfm.workflow.inputs import counted_rows, read_rng
 from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
 from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
-from jaxfm.workflow.ranked import choices_of, ranked_rows
+from jaxfm.workflow.ranked import choices_of, ranked_catalogue, ranked_rows
 
 _CHUNK = 2**19  # cells of the design rows of the draws that are moved together
 
@@ -241,10 +241,7 @@ def _with_choices(fitted: Fitted, rows: Observed) -> Fitted:
     """A ranking's queries learn, and its items stay: one row says too little of an item beside all others."""
     assert fitted.counts is not None and isinstance(fitted.task, Ranking)
     encoder, indices = fitted.encoder, rows.matrix.indices
-    catalogue, width = (
-        fitted.catalogue(field_number(encoder, fitted.task.item, "item", fitted.one_hot)),
-        encoder.n_features + encoder.n_fields,
-    )
+    catalogue, width = ranked_catalogue(fitted), encoder.n_features + encoder.n_fields
     queries, chosen, *_ = choices_of(encoder, catalogue, rows.renumbered(indices % width, width).matrix)
     live = keep_entries(
         rows.matrix, (indices < encoder.n_features) & ~catalogue.holds(encoder)[indices % width]
@@ -257,18 +254,19 @@ def _with_choices(fitted: Fitted, rows: Observed) -> Fitted:
     theta, counts = fitted.weights_of(features), fitted.counts.copy()
     counts[features] += rows.weight @ (live != 0)
 
-    def freedom() -> list[tuple[Features, np.ndarray, np.ndarray]]:
-        return [
-            (
-                members,
-                axes.root[0, 1:],
-                np.sqrt(_variance(fitted, features[members], theta[:, members], axes))[0],
+    later = replace(fitted, counts=counts)
+
+    def freedom() -> list[Freedom]:
+        found = []
+        for own, axes in _classes(fitted, features):
+            before, after = (
+                _variance(each, features[own], theta[:, own], axes)[0] for each in (fitted, later)
             )
-            for members, axes in _classes(fitted, features)
-        ]
+            found.append(Freedom(own, axes.root[0, 1:], np.sqrt(before), np.sqrt(after)))
+        return found
 
     theta[0, :, 1:-1] = fold_in(fitted, catalogue, features, live, queries, chosen, rows, freedom)
-    return replace(_with_weights(fitted, features, theta), counts=counts)
+    return _with_weights(later, features, theta)
 
 
 def _draw_noise_weights(
