@@ -9,7 +9,17 @@ import jaxfm
 from jaxfm.cli import output
 from jaxfm.cli.fitting import fit
 from jaxfm.cli.inspection import inspect
-from jaxfm.cli.options import INPUT, OUTPUT, json_option, quiet_option, reading_options, target_option
+from jaxfm.cli.options import (
+    INPUT,
+    OUTPUT,
+    exclude_option,
+    json_option,
+    k_option,
+    quiet_option,
+    reading_options,
+    target_option,
+)
+from jaxfm.cli.recommendation import recommend
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -24,6 +34,7 @@ def command() -> None:
       jaxfm evaluate model.safetensors test.csv
       jaxfm inspect model.safetensors --plots pictures
       jaxfm predict model.safetensors new.csv --out predictions.csv
+      jaxfm recommend model.safetensors users.csv -k 5 --exclude seen.csv
     """
 
 
@@ -86,29 +97,38 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
     if isinstance(fitted.task, jaxfm.Binary) and fitted.labels:
         heading = f"P({fitted.target or 'label'}={cell_text(fitted.labels[1])})"
     ends = {} if level is None else dict(zip(("low", "high"), jaxfm.interval(fitted, X, level), strict=True))
-    output.write_columns({heading: jaxfm.predict(fitted, X), **ends}, out)
+    output.write_columns([(heading, jaxfm.predict(fitted, X)), *ends.items()], out)
 
 
 @command.command()
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
 @target_option
+@k_option("ranking: the length of the lists that are judged.")
+@exclude_option
 @reading_options
 @json_option
-def evaluate(model: Path, file: Path, target: str | None, as_json: bool, **reading: Any) -> None:
+def evaluate(
+    model: Path, file: Path, target: str | None, k: int, exclude: Path | None, as_json: bool, **reading: Any
+) -> None:
     """Print how well a model predicts the rows of FILE.
 
     \b
-    Example:
+    Examples:
       jaxfm evaluate model.safetensors test.csv --json
+      jaxfm evaluate ranking.safetensors test.csv --k 20 --exclude seen.csv
     """
     from jaxfm.cli import inputs
 
     fitted = jaxfm.load(model)
-    output.print_figures(
-        jaxfm.evaluate(fitted, *inputs.read_labelled(file, fitted, target, reading)), as_json
-    )
+    item = getattr(fitted.task, "item", None)
+    if exclude and item is None:
+        raise click.UsageError("--exclude needs a model from --task ranking --item")
+    X, y = inputs.read_labelled(file, fitted, target, reading)
+    excluded = inputs.read_items(exclude, fitted, item, reading)
+    output.print_figures(jaxfm.evaluate(fitted, X, y, k, excluded), as_json)
 
 
 command.add_command(fit)
 command.add_command(inspect)
+command.add_command(recommend)

@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from jaxfm.cli.inputs import Training
 
 SOLVERS = {"gibbs": "Gibbs", "nuts": "NUTS", "als": "ALS", "sgd": "SGD"}
-TASKS = ("regression", "binary", "ordinal")
+TASKS = ("regression", "binary", "ordinal", "ranking")
 
 
 @click.command()
 @click.argument("train", type=INPUT)
-@click.option("--target", metavar="COLUMN", help="The column to predict. A libsvm file needs none.")
+@click.option("--target", metavar="COLUMN", help="The column to predict. libsvm text and --item need none.")
 @click.option("--out", type=OUTPUT, required=True, metavar="MODEL", help="Where to save the model.")
 @names_option("--categorical", "The columns that hold ids, or 'none' if all whole numbers are amounts.")
 @names_option("--tokens", "The columns whose cells hold several ids, such as genres or words.")
@@ -52,12 +52,16 @@ TASKS = ("regression", "binary", "ordinal")
 )
 @click.option("--weights", metavar="COLUMN", help="The column that holds each row's weight.")
 @click.option("--test", type=INPUT, help="A file on which to evaluate the model.")
-@click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd stops early on it.")
+@click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd and rankings stop on it.")
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Factors per feature; 0 is linear.")
 @click.option("--task", type=click.Choice(TASKS), help="[default: binary for two labels, else regression]")
+@click.option("--item", metavar="COLUMN", help="ranking: the chosen item. A --target is then its strength.")
+@click.option("--group", metavar="COLUMN", help="ranking: rows to order by --target; qid for libsvm text.")
+@click.option("--loss", type=click.Choice(["softmax", "bpr", "squared"]), help="ranking: what to minimise.")
+@names_option("--context", "ranking: columns of the query, even if the item determines them.")
 @names_option("--labels", "ordinal: the labels from lowest to highest. Numbers need none.")
 @names_option("--noise-by", "gibbs, nuts: id columns whose ids each get a noise level of their own.")
-@click.option("--solver", type=click.Choice(SOLVERS), default="gibbs", show_default=True)
+@click.option("--solver", type=click.Choice(SOLVERS), help="[default: gibbs; for ranking, als or sgd]")
 @click.option("--warmup", type=int, metavar="N", help="gibbs, nuts: draws to discard first.")
 @click.option("--draws", type=int, metavar="N", help="gibbs, nuts: draws to keep.")
 @click.option("--chains", type=int, metavar="N", help="gibbs, nuts: independent chains.  [default: 1]")
@@ -84,9 +88,13 @@ def fit(
     validation: Path | None,
     rank: int | None,
     task: str | None,
+    item: str | None,
+    group: str | None,
+    loss: Any,
+    context: list[str],
     labels: list[str],
     noise_by: list[str],
-    solver: str,
+    solver: str | None,
     warmup: int | None,
     draws: int | None,
     chains: int | None,
@@ -108,6 +116,7 @@ def fit(
       jaxfm fit ratings.csv --target rating --side user=users.csv --side item=films.csv \\
         --history user=item --tokens genres --token-separator '|' --out m.safetensors
       jaxfm fit survey.csv --target answer --task ordinal --labels no,maybe,yes --out m.safetensors
+      jaxfm fit clicks.csv --task ranking --item film --categorical user --out m.safetensors
       jaxfm fit u1.base --no-header --target c3 --categorical c1,c2 --ignore c4 --out m.safetensors
       jaxfm fit train.libsvm --test test.libsvm --solver als --out m.safetensors
     """
@@ -120,10 +129,13 @@ def fit(
         raise click.UsageError("--token-separator needs --tokens")
     if labels and task != "ordinal":
         raise click.UsageError("--labels needs --task ordinal")
+    _check_ranking(task, noise_by, item=item, group=group, loss=loss, context=context)
     chosen_solver = _solver(
-        solver, warmup=warmup, draws=draws, chains=chains, sweeps=sweeps, epochs=epochs, l2=l2
+        solver, task, warmup=warmup, draws=draws, chains=chains, sweeps=sweeps, epochs=epochs, l2=l2
     )
-    roles = inputs.Roles(target, weights, categorical, tokens, ignore, noise_by, side, history)
+    roles = inputs.Roles(
+        target, weights, categorical, tokens, ignore, noise_by, side, history, item, group, context
+    )
     order = _labels(labels)
     training = inputs.read_training(train, roles, reading, any(isinstance(label, str) for label in order))
     # Read now, so that a mistake in one of these files does not cost a fit.
@@ -134,7 +146,7 @@ def fit(
         training.X,
         training.y,
         model=jaxfm.FM() if rank is None else jaxfm.FM(rank=rank),
-        task=_task(task, order, training),
+        task=_task(task, order, loss, training),
         solver=chosen_solver,
         categorical=training.categorical,
         columns=dict.fromkeys(training.tokens, jaxfm.Tokens(token_separator)) | dict(training.ids) or None,
@@ -147,15 +159,37 @@ def fit(
     if not (quiet or as_json):
         output.say(f"{fitted}\nSaved to {click.format_filename(out)}")
     held_out = {"validation": validation_rows, "test": test_rows}
-    figures = {name: jaxfm.evaluate(fitted, *rows) for name, rows in held_out.items() if rows}
+    figures = {
+        name: jaxfm.evaluate(fitted, *inputs.with_groups(rows)) for name, rows in held_out.items() if rows
+    }
     output.print_figures_by_name(figures, as_json)
 
 
-def _solver(name: str, **settings: float | None) -> Any:
-    """Build a solver from the settings that were given, refusing those that belong to another."""
+def _check_ranking(task: str | None, noise_by: list[str], **options: Any) -> None:
+    given = [name for name, value in options.items() if value]
+    if task != "ranking":
+        if given:
+            raise click.UsageError(f"--{given[0]} needs --task ranking")
+    elif ("item" in given) == ("group" in given):
+        raise click.UsageError(
+            "--task ranking takes one of --item, the column of chosen items, and --group, the column "
+            "whose rows are ordered by --target"
+        )
+    elif noise_by:
+        raise click.UsageError("--noise-by does not apply to --task ranking")
+
+
+def _solver(name: str | None, task: str | None, **settings: float | None) -> Any:
+    """A solver with the given settings, refusing those of another; None leaves the choice to the library."""
+    given = {setting: value for setting, value in settings.items() if value is not None}
+    if name is None:
+        if not given:
+            return None
+        name = "gibbs" if task != "ranking" else "sgd" if "epochs" in given else "als"
+        if task == "ranking" and not given.keys() & {"epochs", "sweeps"}:
+            raise click.UsageError(f"with --task ranking, --{next(iter(given))} needs --solver als or sgd")
     solver = getattr(jaxfm, SOLVERS[name])
     own = [setting for setting in settings if setting in inspect.signature(solver).parameters]
-    given = {setting: value for setting, value in settings.items() if value is not None}
     if foreign := [setting for setting in given if setting not in own]:
         takes = ", ".join(f"--{setting}" for setting in own)
         raise click.UsageError(f"--{foreign[0]} does not apply to --solver {name}, which takes {takes}")
@@ -170,8 +204,10 @@ def _labels(texts: list[str]) -> list[Any]:
     return texts
 
 
-def _task(name: str | None, labels: list[Any], training: "Training") -> Any:
+def _task(name: str | None, labels: list[Any], loss: Any, training: "Training") -> Any:
     """The task that the options describe, or None for the library's default."""
+    if name == "ranking":
+        return jaxfm.Ranking(training.item, training.group, loss, training.context)
     if name == "ordinal":
         return jaxfm.Ordinal(training.noise_by, labels or None)
     if not training.noise_by:

@@ -19,6 +19,18 @@ FLAGS = {
     ", and X has ": ", and the training file has ",
     "another Id or Tokens column": "another column of ids or tokens",
     "name it in categorical": "name it in --categorical",
+    "Pass item= to": "Pass --item to",
+    "item takes id": "--item takes id",
+    "Thompson sampling needs": "Thompson sampling (--seed) needs",
+    "exclude has the": "--exclude has the",
+    "Both queries and candidates": "Both the queries and --candidates",
+    "candidates has a": "--candidates has a",
+    "Ranking takes no Id(history=)": "--task ranking takes no --history",
+    "Under Ranking(item=), y is": "With --item, --target is",
+    "Ranking needs numbers for y": "--task ranking needs numbers in --target",
+    "Ranking(group=)": "--group",
+    "Ranking(loss=)": "--loss",
+    "as jaxfm.io.read returns it, or jaxfm.io.Labelled(X, y, qid=groups)": "on every line",
     "level must be a probability": "--interval must be a probability",
 }
 
@@ -40,6 +52,7 @@ def in_flags(message: str) -> str:
         "Put several values in one cell, and name that column in --tokens.",
         message,
     )
+    message = re.sub(r"fit Ranking\(.*\)\.", "fit this ranking, with its --loss and --rank.", message)
     for argument, flag in FLAGS.items():
         message = message.replace(argument, flag)
     return re.sub(r"\b\w+\((rank|warmup|draws|chains|sweeps|epochs|l2|labels)=\)", r"--\1", message)

@@ -39,9 +39,13 @@ def as_known(ids: pa.ChunkedArray, known: pa.Array) -> pa.ChunkedArray:
 
 
 def _plain(ids: pa.Array) -> pa.Array:
-    """Ids as the reader would give them, trimmed and with composed accents, and without a final `.0`."""
+    """Ids as the reader would give them, trimmed and with composed accents, and without a final `.0`.
+
+    They also lose the apostrophe that `jaxfm recommend` writes before what looks like a formula.
+    """
     composed = [text and unicodedata.normalize("NFC", text.strip()) for text in ids.to_pylist()]
-    return _without_point(pa.array(composed, ids.type))
+    bare = pc.replace_substring_regex(pa.array(composed, ids.type), r"""(^|;)'([\s"]*[=+@-])""", r"\1\2")
+    return _without_point(bare)
 
 
 def _without_point(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

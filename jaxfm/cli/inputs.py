@@ -1,6 +1,6 @@
 """Turn files and the options about their columns into the arguments of the library's functions."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,9 @@ from jaxfm.data.arrow import TEXT
 from jaxfm.data.columns import Id, Number
 from jaxfm.data.table_code import LabelCode
 from jaxfm.io import Labelled, read
+from jaxfm.tasks import Ranking
+from jaxfm.workflow.catalogue import Catalogue
+from jaxfm.workflow.ranked import ranked_catalogue
 
 if TYPE_CHECKING:
     from jaxfm import Fitted
@@ -33,6 +36,9 @@ class Roles(NamedTuple):
     noise_by: list[str]
     side: list[SideFile]
     history: list[tuple[str, str]]
+    item: str | None
+    group: str | None
+    context: list[str]
 
 
 class Layout(NamedTuple):
@@ -52,9 +58,12 @@ class Training(NamedTuple):
     weights: str | None = None
     categorical: list[str] | None = None
     tokens: tuple[str, ...] = ()
-    ids: Mapping[str, Id] = {}  # those that --side and --history name
+    ids: Mapping[str, Id] = {}  # those that --side, --history, --item and --group name
     noise_by: tuple[str, ...] = ()
     layout: Layout | None = None
+    item: str | None = None
+    group: str | None = None
+    context: tuple[str, ...] = ()
 
 
 def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text_labels: bool) -> Training:
@@ -62,7 +71,9 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     named_ids = [] if roles.categorical == ["none"] else roles.categorical
     joined = [file.column for file in roles.side if file.column]
     named_text = [*named_ids, *roles.tokens, *roles.ignore]
+    ranked = [name for name in (roles.item, roles.group) if name]
     own_text = [
+        *ranked,
         *joined,
         *chain(*roles.history),
         *([roles.target] if roles.target and has_text_labels else []),
@@ -71,13 +82,14 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     # With side files, a name may belong to any of the tables.
     table = read(path, text=partial(is_among, wanted) if roles.side else wanted, **reading)
     if isinstance(table, Labelled):
-        if given := [
-            role for role, value in roles._replace(categorical=named_ids)._asdict().items() if value
-        ]:
+        if roles.group and (roles.group != "qid" or table.qid is None):
+            raise click.UsageError(f"{path} is libsvm text, which is ranked by its qid: with --group qid")
+        named = roles._replace(categorical=named_ids, group=None)
+        if given := [role for role, value in named._asdict().items() if value]:
             flag = given[0].replace("_", "-")
             raise click.UsageError(f"--{flag} does not apply to {path}: libsvm text has no named columns")
-        return Training(*table)
-    if roles.target is None:
+        return Training(table, None, group=roles.group)
+    if roles.target is None and roles.item is None:
         raise click.UsageError(f"pass --target to say which column of {path} to predict")
 
     def find(*names: str) -> list[str]:
@@ -86,7 +98,8 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     def find_own(names: list[str]) -> list[str]:
         return find(*filter(partial(is_among, table.column_names), names))
 
-    (target,) = find(roles.target)
+    targets, ranked = find(roles.target) if roles.target else [], find(*ranked)
+    target = targets[0] if targets else None
     # The target may be named in --categorical, to keep labels such as 1 and 2+ as text.
     ids = [name for name in find_own(named_ids) if name != target]
     tokens, ignored = find_own(roles.tokens), find_own(roles.ignore)
@@ -94,8 +107,10 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     history = [(find(column)[0], find(other)[0]) for column, other in roles.history]
     described = find(*joined, *(column for column, _ in history))
     described += [other for _, other in history if other not in tokens]
-    for role, names in {"categorical": ids, "side": find(*joined), "history": described}.items():
-        _refuse_two_roles(target=[target], weights=weights, **{role: names}, tokens=tokens, ignore=ignored)
+    id_roles = {"categorical": ids, "side": find(*joined), "history": described}
+    for role, names in (id_roles | {"item" if roles.item else "group": ranked}).items():
+        _refuse_two_roles(target=targets, weights=weights, **{role: names}, tokens=tokens, ignore=ignored)
+    described += ranked
 
     columns = {name: table[name] for name in table.column_names if name not in ignored}
     columns |= {name: training_ids(table[name]) for name in ids + described}
@@ -124,6 +139,9 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
         },
         noise_by=tuple(find(*roles.noise_by)),
         layout=Layout(features, target, text, known_ids),
+        item=ranked[0] if roles.item else None,
+        group=ranked[0] if roles.group else None,
+        context=tuple(find(*roles.context)),
     )
 
 
@@ -171,13 +189,69 @@ def read_labelled(
 ) -> tuple[Any, Any]:
     """Read rows and their true values for a model. `target` is by default the model's own."""
     layout = model_layout(fitted, target or (None if fitted.target is None else str(fitted.target)))
+    if layout and getattr(fitted.task, "item", None) is not None:
+        # Like the columns that the item determines, the strengths may be left out.
+        table = as_trained(read_any(path, fitted, reading, [layout.target] if layout.target else []), fitted)
+        item = ranked_catalogue(fitted)
+        find_columns(path, [str(item.name), *query_columns(fitted, item)], table.column_names)
+        return table, find_columns(path, [target], table.column_names)[0] if target else None
     if layout and layout.target is None:
         raise click.UsageError("the model does not record its target's name, so pass --target")
     if layout and target in layout.features:
         raise click.UsageError(f"--target {target} is one of the model's features")
     if target and not layout:
         raise click.UsageError("--target does not apply to a model of libsvm files, which hold their labels")
-    return read_rows(path, layout, reading)
+    rows = read_rows(path, layout, reading)
+    return with_groups(rows) if isinstance(fitted.task, Ranking) else rows
+
+
+def with_groups(rows: tuple[Any, Any]) -> tuple[Any, Any]:
+    """(X, y), in which X keeps the qid of libsvm text."""
+    return (rows, None) if isinstance(rows, Labelled) else rows
+
+
+def query_columns(fitted: "Fitted", catalogue: Catalogue) -> list[str]:
+    return [str(name) for at, name in enumerate(fitted.encoder.kinds) if at not in catalogue.columns]
+
+
+def read_any(
+    path: Path, fitted: "Fitted", reading: Mapping[str, Any], numbers: Sequence[str] = ()
+) -> pa.Table:
+    """A table with any of a model's columns, under the model's names. All but its amounts stay text."""
+    kinds = fitted.encoder.kinds
+    numbers = [*numbers, *(str(name) for name, kind in kinds.items() if isinstance(kind, Number))]
+    table = read(path, text=lambda name: not is_among(numbers, name), **reading)
+    if isinstance(table, Labelled):
+        raise ValueError(f"{path} is libsvm text, but a table with named columns is needed here")
+    names = table.column_names
+    known = [
+        str(name) for name in (*(kinds or fitted.encoder.field_names), fitted.target) if name is not None
+    ]
+    spelling = {find_columns(path, [name], names)[0]: name for name in known if is_among(names, name)}
+    return table.rename_columns([spelling.get(name, name) for name in names])
+
+
+def as_trained(table: pa.Table, fitted: "Fitted") -> pa.Table:
+    """The table's columns, with ids spelled as in training."""
+    layout = model_layout(fitted, None)
+    return _with_known_ids(table, table.column_names, layout.known_ids if layout else {})
+
+
+def read_items(
+    path: Path | None, fitted: "Fitted", item: Hashable, reading: Mapping[str, Any]
+) -> pa.Table | None:
+    """The file of --exclude or --candidates."""
+    if path is None:
+        return None
+    table = read_any(path, fitted, reading)
+    find_columns(path, [str(item)], table.column_names)
+    return as_trained(table, fitted)
+
+
+def _with_known_ids(table: pa.Table, names: list[str], known: Mapping[str, pa.Array]) -> pa.Table:
+    return pa.table(
+        {name: as_known(table[name], known[name]) if name in known else table[name] for name in names}
+    )
 
 
 def read_rows(path: Path, layout: Layout | None, reading: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -193,6 +267,5 @@ def read_rows(path: Path, layout: Layout | None, reading: Mapping[str, Any]) -> 
     table = read(path, text=layout.text, columns=wanted, **reading)
     if isinstance(table, Labelled):
         raise ValueError(f"{path} is libsvm text, but a model of a table needs a table with its columns")
-    X = {name: table[name] for name in layout.features}
-    X |= {name: as_known(X[name], known) for name, known in layout.known_ids.items() if name in X}
-    return pa.table(X), None if layout.target is None else table[layout.target]
+    X = _with_known_ids(table, layout.features, layout.known_ids)
+    return X, None if layout.target is None else table[layout.target]

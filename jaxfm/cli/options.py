@@ -16,6 +16,9 @@ quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print no progre
 target_option = click.option(
     "--target", metavar="COLUMN", help="The true values.  [default: the model's target]"
 )
+exclude_option = click.option(
+    "--exclude", type=INPUT, help="Items to leave out, with the columns to match on: past users and items."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only the figures, as JSON.")
 
 
@@ -46,6 +49,10 @@ def reading_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         function = option(function)
     return function
+
+
+def k_option(help: str) -> Any:
+    return click.option("-k", "--k", type=click.IntRange(min=1), default=10, show_default=True, help=help)
 
 
 def names_option(flag: str, help: str) -> Any:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,25 @@ def visible(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def write_columns(columns: Mapping[str, Iterable[float]], out: Path | None) -> None:
-    """Write columns of numbers as CSV to a file, or to standard output for None."""
-    header = io.StringIO()
+def inert(text: str) -> str:
+    """Text that no spreadsheet runs as a formula, even if it splits the line at a semicolon."""
+    is_number = re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?", text)
+    return text if is_number else re.sub(r'(^|;)(?=[\s"]*[=+@-])', r"\1'", text)
+
+
+def text_cell(text: str) -> str:
+    """An id as a cell of CSV."""
+    text = inert(visible(text))
+    return '"{}"'.format(text.replace('"', '""')) if re.search('[,;"]', text) else text
+
+
+def write_columns(columns: Sequence[tuple[str, Iterable[Any]]], out: Path | None) -> None:
+    """Write named columns of numbers or `text_cell`s as CSV to a file, or to standard output for None."""
+    header, names = io.StringIO(), [name for name, _ in columns]
     # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
-    quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
-    csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
-    lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
+    quoting: Any = csv.QUOTE_ALL if ";" in "".join(names) else csv.QUOTE_MINIMAL
+    csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, names))
+    lines = map(",".join, zip(*(map(str, values) for _, values in columns), strict=True))
     content = "\n".join([header.getvalue(), *lines, ""]).encode()
     if out is None:
         click.echo(content, nl=False)
