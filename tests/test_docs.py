@@ -14,6 +14,7 @@ FITTING_PAGES = [
     "docs/diagnostics.md",
     "docs/side.md",
     "docs/updating.md",
+    "docs/ranking.md",
 ]
 
 

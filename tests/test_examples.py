@@ -78,3 +78,11 @@ def test_uncertainty(run):
     widths = [high - low for low, high in zip(numbers("interval", out), numbers(r"\d to", out), strict=True)]
     assert 0 < min(widths) <= max(widths[:2]) < widths[2]
     assert len(re.findall(r"^\w+=\w+ +\w+=\w+ ", out, re.MULTILINE)) == 8
+
+
+@pytest.mark.slow
+def test_recommend(run):
+    out = run("recommend")
+    assert "looks up 'cost'" in out
+    assert numbers("test NDCG@10", out)[0] > 0.2
+    assert out.count(": try [") == 3
