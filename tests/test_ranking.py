@@ -174,6 +174,13 @@ def test_a_group_that_is_a_user_learns_that_user_s_order():
         jaxfm.predict(fitted, test | {"item": test["item"] + 100})
 
 
+@slow
+def test_the_learning_curve_shows_the_validation_figure():
+    fitted = clicks.fit(validation=TEST)
+    line = jaxfm.plot.learning_curve(fitted).axes[1].lines[0]
+    np.testing.assert_array_equal(line.get_ydata(), fitted.trace["validation_ndcg"])
+
+
 BAYES = {"model": jaxfm.FM(2), "task": jaxfm.Ranking(item="item"), "n_features": 90}
 
 

@@ -97,7 +97,7 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
     if isinstance(fitted.task, jaxfm.Binary) and fitted.labels:
         heading = f"P({fitted.target or 'label'}={cell_text(fitted.labels[1])})"
     ends = {} if level is None else dict(zip(("low", "high"), jaxfm.interval(fitted, X, level), strict=True))
-    output.write_columns([(heading, jaxfm.predict(fitted, X)), *ends.items()], out)
+    output.write_columns({heading: jaxfm.predict(fitted, X), **ends}, out)
 
 
 @command.command()

@@ -30,7 +30,7 @@ FLAGS = {
     "Ranking needs numbers for y": "--task ranking needs numbers in --target",
     "Ranking(group=)": "--group",
     "Ranking(loss=)": "--loss",
-    "as jaxfm.io.read returns it, or jaxfm.io.Labelled(X, y, qid=groups)": "on every line",
+    ", as jaxfm.io.read returns it, or jaxfm.io.Labelled(X, y, qid=groups)": " on every line",
     "level must be a probability": "--interval must be a probability",
 }
 

@@ -83,7 +83,7 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     table = read(path, text=partial(is_among, wanted) if roles.side else wanted, **reading)
     if isinstance(table, Labelled):
         if roles.group and (roles.group != "qid" or table.qid is None):
-            raise click.UsageError(f"{path} is libsvm text, which is ranked by its qid: with --group qid")
+            raise click.UsageError(f"{path} is libsvm text, so it needs --group qid, and qid: on its lines")
         named = roles._replace(categorical=named_ids, group=None)
         if given := [role for role, value in named._asdict().items() if value]:
             flag = given[0].replace("_", "-")

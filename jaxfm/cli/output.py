@@ -7,7 +7,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +50,13 @@ def text_cell(text: str) -> str:
     return '"{}"'.format(text.replace('"', '""')) if re.search('[,;"]', text) else text
 
 
-def write_columns(columns: Sequence[tuple[str, Iterable[Any]]], out: Path | None) -> None:
-    """Write named columns of numbers or `text_cell`s as CSV to a file, or to standard output for None."""
-    header, names = io.StringIO(), [name for name, _ in columns]
+def write_columns(columns: Mapping[str, Iterable[Any]], out: Path | None) -> None:
+    """Write columns of numbers or `text_cell`s as CSV to a file, or to standard output for None."""
+    header = io.StringIO()
     # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
-    quoting: Any = csv.QUOTE_ALL if ";" in "".join(names) else csv.QUOTE_MINIMAL
-    csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, names))
-    lines = map(",".join, zip(*(map(str, values) for _, values in columns), strict=True))
+    quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
+    csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
+    lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
     content = "\n".join([header.getvalue(), *lines, ""]).encode()
     if out is None:
         click.echo(content, nl=False)

@@ -77,13 +77,15 @@ def recommend(
     k = min(k, max(len(catalogue.ids) if chosen is None else len(chosen), 1))
     items, scores = jaxfm.recommend(fitted, X, catalogue.name, k, excluded, chosen, seed)
     query, place = np.nonzero(scores > -np.inf)
-    columns: list[tuple[str, Any]] = [
-        *((name, np.array(_cells(values), object)[query]) for name, values in shown.items()),
-        ("rank", place + 1),
-        (str(catalogue.name), _cells(items[query, place].tolist())),
-        ("score", scores[query, place]),
-    ]
-    output.write_columns([(output.inert(name), values) for name, values in columns], out)
+    columns: dict[str, Any] = {
+        name: np.array(_cells(values), object)[query] for name, values in shown.items()
+    }
+    listed = _cells(items[query, place].tolist())
+    for name, values in (("rank", place + 1), (str(catalogue.name), listed), ("score", scores[query, place])):
+        while name in columns:  # A query may have a column named rank or score.
+            name += "_"
+        columns[name] = values
+    output.write_columns({output.inert(name): values for name, values in columns.items()}, out)
 
 
 def _cells(values: list[Any]) -> list[str]:
