@@ -38,8 +38,20 @@ def visible(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def write_columns(columns: Mapping[str, Iterable[float]], out: Path | None) -> None:
-    """Write columns of numbers as CSV to a file, or to standard output for None."""
+def inert(text: str) -> str:
+    """Text that no spreadsheet runs as a formula, even if it splits the line at a semicolon."""
+    is_number = re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?", text)
+    return text if is_number else re.sub(r'(^|;)(?=[\s"]*[=+@-])', r"\1'", text)
+
+
+def text_cell(text: str) -> str:
+    """An id as a cell of CSV."""
+    text = inert(visible(text))
+    return '"{}"'.format(text.replace('"', '""')) if re.search('[,;"]', text) else text
+
+
+def write_columns(columns: Mapping[str, Iterable[Any]], out: Path | None) -> None:
+    """Write columns of numbers or `text_cell`s as CSV to a file, or to standard output for None."""
     header = io.StringIO()
     # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
     quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL

@@ -22,7 +22,7 @@ from jaxfm.solvers.hierarchy import outer_scales
 from jaxfm.solvers.noise import LOG_SHAPE_RANGE
 from jaxfm.solvers.problem import Draw
 from jaxfm.solvers.side import as_table, explained, group_numbers
-from jaxfm.tasks import Binary, Ordinal, Regression, Task, normal
+from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, normal
 from jaxfm.tasks.ordinal import bounds
 
 Fields = Int[ArrayLike, " features"] | None
@@ -150,6 +150,7 @@ def model(
         packed = packed._replace(field=jnp.asarray(finer.numbers).at[packed.rows.index].get(mode="clip"))
     elif not isinstance(model, FM):
         raise TypeError(f"There is a prior for FM and FFM, and none for {model!r}.")
+    check_likelihood(task)
     # The cut points take the place of the bias.
     has_bias = model.bias and not isinstance(task, Ordinal)
     params = prior(
@@ -296,6 +297,14 @@ def check_side(side: tuple[Side, ...], fields: Int[np.ndarray, " features"]) -> 
             fields[first : first + len(components)]
         ):
             raise ValueError("side does not go with these fields: take both from one encoder.")
+
+
+def check_likelihood(task: Task) -> None:
+    if isinstance(task, Ranking):
+        raise ValueError(
+            "Ranking has no likelihood to sample: use Binary() on labelled rows, or write your own on "
+            "jaxfm.bayes.prior."
+        )
 
 
 def checked_target(y: ArrayLike, task: Task, shape: tuple[int, ...]) -> Array:
