@@ -54,7 +54,8 @@ def score_blocks(
     steps = 16 if catalogue is fitted.catalogue(catalogue.field) else 1
     n_queries, size = queries.shape[0], round_up(len(catalogue.ids), least=64, steps=steps)
     most = max(round_up(8 * costs().chunk_bytes // (4 * size), steps=1) // 2, 16)
-    is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None)
+    is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None or fitted.model_fields is not None)
+    drawn = rng.integers(fitted.n_draws, size=n_queries) if rng else np.full(n_queries, -1)
 
     def mask(rows: np.ndarray, height: int) -> Any:
         return excluded and excluded.mask(rows, (height, size))
@@ -63,7 +64,11 @@ def score_blocks(
         scores = np.full((_height(len(rows), most=_PAIRS // size), size), -np.inf, "f4")
         found = summarise(
             fitted,
-            batches(fitted, every_pair(queries[rows], catalogue.matrix)),
+            batches(
+                fitted,
+                every_pair(queries[rows], catalogue.matrix),
+                np.repeat(drawn[rows], len(catalogue.ids)),
+            ),
             _pair_scores,
             None if _is_linked(fitted) else (),
         )
@@ -85,7 +90,6 @@ def score_blocks(
     most = min(most, max(round_up(_HOST_CELLS // (fitted.n_draws * (fitted.model.rank + 2)), steps=1), 16))
     groups = [(np.flatnonzero(~is_paired), slice(0, fitted.n_draws))]
     if rng:
-        drawn = rng.integers(fitted.n_draws, size=n_queries)
         groups = [(np.flatnonzero(drawn == draw), slice(draw, draw + 1)) for draw in distinct(drawn).tolist()]
     for members, draws in groups:
         height = _height(len(members), most)
@@ -191,7 +195,9 @@ def _runs(rows: Int[np.ndarray, " rows"], size: int) -> list[Int[np.ndarray, " r
 
 
 def _pair_scores(task: Task, belief: Belief, y: Array, unlinked: tuple | None) -> Float[Array, " rows"]:
-    return (task.mean(belief) if unlinked is None else belief.score).mean(0)
+    """Under the draw that `y` names, or where that is −1 under all."""
+    values = task.mean(belief) if unlinked is None else belief.score
+    return jnp.where(y < 0, values.mean(0), values[y.astype("i4"), jnp.arange(len(y))])
 
 
 @partial(jax.jit, static_argnums=0)
