@@ -1,6 +1,8 @@
-"""Read CSV, TSV, Parquet and libsvm files. Nothing here imports JAX."""
+"""Read CSV, TSV, Parquet, libsvm and libffm files. Nothing here imports JAX."""
 
-from jaxfm.io.formats import read
+from jaxfm.io.fields import ColumnFields
+from jaxfm.io.formats import Stream, read
 from jaxfm.io.libsvm import Labelled
+from jaxfm.io.prefetch import prefetched
 
-__all__ = ["Labelled", "read"]
+__all__ = ["ColumnFields", "Labelled", "Stream", "prefetched", "read"]

@@ -32,21 +32,59 @@ OTHER_DATES = {
 AMBIGUOUS_DATE = r"(\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)( .*)?"
 
 
+_NUMBERS = (pa.int64(), pa.float64())
+
+
 def number_pattern(decimal: str) -> str:
     """A regular expression for a finite number with this decimal mark."""
     mark = re.escape(decimal)
     return rf"[-+]?(?:[0-9]+(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
-def typed_table(cells: pa.Table, text: Collection[str], decimal: str | None, separator: str) -> pa.Table:
-    """Convert each column that is not named in `text` to the type that its cells have."""
-    columns = {name: cells[name].dictionary_encode().combine_chunks() for name in cells.column_names}
-    untyped = {name: _without_missing_words(column) for name, column in columns.items() if name not in text}
-    mark = decimal or _decimal_mark(untyped, separator)
-    for name, column in columns.items():
-        values = _parse(name, untyped[name], mark, thousands=decimal is not None) if name in untyped else None
-        columns[name] = (column.dictionary if values is None else values).take(column.indices)
-    return pa.table(columns)
+class Typist:
+    """Types the chunks of one file, holding each to what the earlier ones showed.
+
+    Only two changes are allowed: an empty column takes any type, and whole numbers become floats.
+    """
+
+    def __init__(self, text: Collection[str], decimal: str | None, separator: str) -> None:
+        self.types: dict[str, pa.DataType] = dict.fromkeys(text, pa.string())
+        self.mark, self.thousands, self.separator = decimal, decimal is not None, separator
+        self.had_missing_words: set[str] = set()
+
+    def typed(self, cells: pa.Table) -> pa.Table:
+        """Convert each column to the type that its cells have."""
+        columns = {name: cells[name].dictionary_encode().combine_chunks() for name in cells.column_names}
+        untyped = {
+            name: _without_missing_words(column)
+            for name, column in columns.items()
+            if self.types.get(name) != pa.string()
+        }
+        self.mark = self.mark or _decimal_mark(untyped, self.separator)
+        for name, column in columns.items():
+            values = self._values(name, column, untyped[name]) if name in untyped else column.dictionary
+            columns[name] = values.take(column.indices)
+        if pa.float64() in self.types.values():
+            self.mark = self.mark or "."
+        return pa.table(columns)
+
+    def _values(self, name: str, column: pa.DictionaryArray, untyped: pa.DictionaryArray) -> pa.Array:
+        known, distinct = self.types.get(name), untyped.dictionary
+        if distinct.null_count == len(distinct):
+            self.had_missing_words |= {name} if len(distinct) else set()
+            return pa.nulls(len(distinct), known or pa.float64())
+        values = _parse(name, untyped, self.mark or ".", self.thousands, known)
+        values = column.dictionary if values is None else values
+        if known in _NUMBERS and values.type in _NUMBERS:
+            values = values if values.type == known else values.cast(pa.float64(), safe=False)
+        elif known not in (None, values.type) or (
+            values.type == pa.string() and name in self.had_missing_words
+        ):
+            form = {pa.int64(): r"[-+]?[0-9]{1,18}", pa.bool_(): BOOLEAN}.get(known, "")
+            problem = f"is unlike the cells above it. To keep the column as text, pass text={[name]}"
+            raise _mistake(name, untyped, pc.invert(_matches(distinct, form)), problem)
+        self.types[name] = values.type
+        return values
 
 
 def _without_missing_words(column: pa.DictionaryArray) -> pa.DictionaryArray:
@@ -54,7 +92,7 @@ def _without_missing_words(column: pa.DictionaryArray) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(column.indices, pc.if_else(is_missing, None, column.dictionary))
 
 
-def _decimal_mark(columns: dict[str, pa.DictionaryArray], separator: str) -> str:
+def _decimal_mark(columns: dict[str, pa.DictionaryArray], separator: str) -> str | None:
     """Return the decimal mark that the file's numbers show, where its separator leaves a choice."""
     if separator == ",":
         return "."
@@ -71,16 +109,16 @@ def _decimal_mark(columns: dict[str, pa.DictionaryArray], separator: str) -> str
             unclear = _matches(column.dictionary, ONE_THOUSANDS_MARK)
             if pc.any(unclear).as_py():
                 raise _mistake(name, column, unclear, "is ambiguous. Pass decimal='.' or decimal=','")
-    return "."
+    return None
 
 
-def _parse(name: str, column: pa.DictionaryArray, decimal: str, thousands: bool) -> pa.Array | None:
-    """Return the values of a column's distinct cells, or None if it is text."""
+def _parse(
+    name: str, column: pa.DictionaryArray, decimal: str, thousands: bool, known: pa.DataType | None
+) -> pa.Array | None:
+    """Return the values of a column's distinct cells, or None if it is text. `known` is their type so far."""
     cells = _without_thousands_marks(column.dictionary, decimal) if thousands else column.dictionary
     number = number_pattern(decimal)
-    if cells.null_count == len(cells):
-        return cells.cast(pa.float64())
-    if _all_match(cells, WHOLE_NUMBER):
+    if known != pa.float64() and _all_match(cells, WHOLE_NUMBER):
         try:
             return pc.utf8_ltrim(cells, "+").cast(pa.int64())
         except pa.ArrowInvalid:
@@ -91,9 +129,13 @@ def _parse(name: str, column: pa.DictionaryArray, decimal: str, thousands: bool)
         return pc.equal(pc.ascii_lower(cells), "true")
 
     as_ids = f"if the column holds ids, pass text={[name]}"
-    if _share(column, "|".join([ISO_DATE, ISO_DATE_WITH_ZONE, *OTHER_DATES, AMBIGUOUS_DATE])) >= 0.5:
+    had_dates = known is not None and pa.types.is_timestamp(known)
+    if (
+        had_dates
+        or _share(column, "|".join([ISO_DATE, ISO_DATE_WITH_ZONE, *OTHER_DATES, AMBIGUOUS_DATE])) >= 0.5
+    ):
         return _parse_dates(name, column, f"Write dates as 2024-01-31 or, {as_ids}")
-    if _share(column, f"{number}|{WRITTEN_AMOUNT}") >= 0.5:
+    if known in _NUMBERS or _share(column, f"{number}|{WRITTEN_AMOUNT}") >= 0.5:
         is_stray = pc.invert(_matches(cells, number))
         first_stray = cells.filter(is_stray)[0].as_py()
         has_marks = re.fullmatch(r"[-+]?[0-9][0-9.,'’\s]*", first_stray) and not thousands

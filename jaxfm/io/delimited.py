@@ -9,17 +9,18 @@ import functools
 import itertools
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxfm.io.cells import number_pattern, typed_table
+from jaxfm.io.cells import Typist, number_pattern
 from jaxfm.io.mistakes import CellMistake, Mistake
 from jaxfm.io.names import find_column, select_columns
+from jaxfm.io.text import HEAD, Block, peek
 
 # A tie goes to the earlier one, since commas and bars also occur inside cells.
 SEPARATORS = ["\t", ";", "::", ",", "|"]
@@ -28,6 +29,7 @@ UNIT_SEPARATOR = "\x1f"
 SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
 MAX_CELL_LENGTH = 2**31 - 1  # the standard library's own limit is too low for a long list of tokens
+MAX_OPEN_QUOTE = 2**26  # characters of a stream; beyond them a quote counts as never closed
 
 
 class Row(NamedTuple):
@@ -36,7 +38,7 @@ class Row(NamedTuple):
 
 
 def parse_delimited(
-    content: str,
+    blocks: Iterable[Block],
     *,
     separator: str | None,
     header: bool,
@@ -44,49 +46,78 @@ def parse_delimited(
     decimal: str | None,
     text: Sequence[str],
     columns: Sequence[str] | None,
-) -> pa.Table:
-    """Parse the text into a typed table; `read` describes the options."""
+) -> Iterator[pa.Table]:
+    """Parse each block of text into a typed table; `read` describes the options."""
     csv.field_size_limit(MAX_CELL_LENGTH)
-    separator = separator or _find_separator(content)
-    if ' "' in content:
-        # pyarrow honours a quote only straight after the separator.
-        content = re.sub(f'(?<={re.escape(separator)}) +"(?!")', '"', content)
-    sample = list(itertools.islice(_rows(content, separator), SAMPLE_ROWS))
+    head, blocks = peek(blocks)
+    separator = separator or _find_separator(head.text)
+    sample = list(itertools.islice(_rows(_tidy_quotes(head, separator), separator), SAMPLE_ROWS))
     if not sample:
         raise Mistake("the file has only empty cells")
     first = _first_below_title(sample) if find_title else sample[0]
 
-    cells = _split(content, separator, first)
-    cells = _named_by_header(cells, first) if header else cells
-    cells = select_columns(cells, columns)
-    text = [find_column(name, cells.column_names) for name in text]
-    try:
-        table = typed_table(cells, text, decimal, separator)
-        _refuse_totals(table)
-    except CellMistake as mistake:
-        data_rows = _rows_from(first, content, separator)
-        row = next(itertools.islice(data_rows, mistake.row + header, None))
-        raise Mistake(str(mistake), row.line) from None
-    return table
+    typist, totals, count = None, _Totals(), 0
+    last = None
+    for block in _whole_rows(blocks, separator):
+        *above, body = block.text.split("\n", max(first.line - block.line, 0))
+        if not body:
+            continue
+        block = Block(block.line + len(above), body)
+        cells = _split(block, separator, first, count)
+        count += len(cells)
+        has_header = header and typist is None
+        cells = select_columns(_named_by_header(cells[has_header:], first) if header else cells, columns)
+        typist = typist or Typist(
+            [find_column(name, cells.column_names) for name in text], decimal, separator
+        )
+        try:
+            table = typist.typed(cells)
+        except CellMistake as mistake:
+            row = next(itertools.islice(_rows(block, separator), mistake.row + has_header, None))
+            raise Mistake(str(mistake), row.line) from None
+        if len(table):
+            totals.add(table)
+            last = block
+        yield table
+    if last and totals.ends_in_total():
+        raise Mistake("this is a row of totals. Remove it", max(row.line for row in _rows(last, separator)))
 
 
-def _rows(content: str, separator: str, strict: bool = False) -> Iterator[Row]:
+def _tidy_quotes(block: Block, separator: str) -> Block:
+    """pyarrow honours a quote only straight after the separator."""
+    if ' "' not in block.text:
+        return block
+    return block._replace(text=re.sub(f'(?<={re.escape(separator)}) +"(?!")', '"', block.text))
+
+
+def _whole_rows(blocks: Iterable[Block], separator: str) -> Iterator[Block]:
+    """Join a block that ends inside a quoted cell to the next."""
+    opens = rf"(?:\A|(?<=\n)|(?<={re.escape(separator)}))"
+    closed = re.compile(rf'(?:[^"]++|{opens}"(?:[^"]++|"")*+"|(?!{opens})")*+')
+    held = None
+    for block in blocks:
+        if held and '"' in held.text and len(held.text) < MAX_OPEN_QUOTE and not closed.fullmatch(held.text):
+            block = Block(held.line, held.text + block.text)
+        elif held:
+            yield held
+        held = _tidy_quotes(block, separator)
+    if held:
+        yield held
+
+
+def _rows(block: Block, separator: str, strict: bool = False) -> Iterator[Row]:
     """Yield the rows that are not blank, with their cells trimmed."""
     delimiter = _delimiter(separator)
-    lines = (line[0].replace(separator, delimiter) for line in re.finditer(r".*\n|.+", content))
+    lines = (line[0].replace(separator, delimiter) for line in re.finditer(r".*\n|.+", block.text))
     reader = csv.reader(lines, delimiter=delimiter, strict=strict)
-    line = 1
+    line = block.line
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield Row(line, [cell.strip() for cell in cells])
-            line = reader.line_num + 1
+            line = block.line + reader.line_num
     except csv.Error:
         raise Mistake("a quote that opens a cell does not close at the cell's end", line) from None
-
-
-def _rows_from(first: Row, content: str, separator: str, strict: bool = False) -> Iterator[Row]:
-    return (row for row in _rows(content, separator, strict) if row.line >= first.line)
 
 
 def _delimiter(separator: str) -> str:
@@ -101,7 +132,7 @@ def _usual_width(rows: list[Row]) -> int:
 
 def _find_separator(content: str) -> str:
     """Return the separator that splits the most of the first rows into equally many cells."""
-    start = content[:100_000]
+    start = Block(1, content[:HEAD])
 
     def rows_that_fit(separator: str) -> int:
         rows = list(itertools.islice(_rows(start, separator), SAMPLE_ROWS))
@@ -123,10 +154,10 @@ def _first_below_title(sample: list[Row]) -> Row:
     return next(itertools.filterfalse(is_title, sample), sample[0])
 
 
-def _split(content: str, separator: str, first: Row) -> pa.Table:
-    """Return the rows from `first` on that are not blank, as trimmed text, with None for an empty cell."""
+def _split(block: Block, separator: str, first: Row, rows_above: int) -> pa.Table:
+    """Return the rows that are not blank, as trimmed text, with None for an empty cell."""
     delimiter = _delimiter(separator)
-    body = content.split("\n", first.line - 1)[-1].replace(separator, delimiter)
+    body = block.text.replace(separator, delimiter)
     names = [f"c{position}" for position in range(1, len(first.cells) + 1)]
     try:
         table = pyarrow.csv.read_csv(
@@ -143,11 +174,11 @@ def _split(content: str, separator: str, first: Row) -> pa.Table:
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid as error:
-        _check_rows(content, separator, first)
+        _check_rows(block, separator, first, rows_above)
         raise Mistake(str(error)) from None
     # A quote left open in the last column swallows the rows below it without an error.
     if '"' in body and any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns):
-        _check_rows(content, separator, first)
+        _check_rows(block, separator, first, rows_above)
 
     trimmed = [pc.utf8_trim_whitespace(column) for column in table.columns]
     is_filled = [pc.not_equal(column, "") for column in trimmed]
@@ -155,9 +186,9 @@ def _split(content: str, separator: str, first: Row) -> pa.Table:
     return pa.table(filled, names=names).filter(functools.reduce(pc.or_, is_filled))
 
 
-def _check_rows(content: str, separator: str, first: Row) -> None:
+def _check_rows(block: Block, separator: str, first: Row, rows_above: int) -> None:
     """Raise at the first row with a broken quote, or with another number of cells than `first`."""
-    for count, row in enumerate(_rows_from(first, content, separator, strict=True)):
+    for count, row in enumerate(_rows(block, separator, strict=True), start=rows_above):
         if len(row.cells) != len(first.cells):
             problem = (
                 f"expected {len(first.cells)} cells separated by {separator!r}, "
@@ -169,7 +200,7 @@ def _check_rows(content: str, separator: str, first: Row) -> None:
 
 
 def _named_by_header(cells: pa.Table, header: Row) -> pa.Table:
-    """Name the columns after the first row, and drop that row.
+    """Name the columns after the header's cells.
 
     A column with no name is dropped if it is empty, or if it is the first: there pandas and R
     write row numbers.
@@ -183,7 +214,7 @@ def _named_by_header(cells: pa.Table, header: Row) -> pa.Table:
         raise Mistake(f"the header has {repeated[0]!r} more than once. {fix}", header.line)
 
     columns = {}
-    for position, (name, column) in enumerate(zip(header.cells, cells[1:].columns, strict=True), start=1):
+    for position, (name, column) in enumerate(zip(header.cells, cells.columns, strict=True), start=1):
         if name:
             columns[name] = column
         elif position > 1 and column.null_count < len(column):
@@ -191,15 +222,27 @@ def _named_by_header(cells: pa.Table, header: Row) -> pa.Table:
     return pa.table(columns)
 
 
-def _refuse_totals(table: pa.Table) -> None:
-    """Raise if the last row is labelled as a total and holds the sum of a column above it."""
-    if table.num_rows < 3:
-        return
-    last = table[-1:].to_pylist()[0]
-    if not any(re.fullmatch(r"(grand )?(totals?|sum):?", str(cell).lower()) for cell in last.values()):
-        return
-    for name, cell in last.items():
-        if cell and type(cell) in (int, float):
-            total = pc.sum(table[name][:-1], min_count=0).as_py()
-            if math.isclose(cell, total, rel_tol=1e-3):
-                raise CellMistake("this is a row of totals. Remove it", table.num_rows - 1)
+class _Totals:
+    """The running sums of a file's numbers, and its last row."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = defaultdict(float)
+        self.n_rows = 0
+
+    def add(self, table: pa.Table) -> None:
+        self.n_rows, self.last = self.n_rows + len(table), table[-1:]
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if column.type in (pa.int64(), pa.float64()):
+                self.sums[name] += pc.sum(column, min_count=0).as_py()
+
+    def ends_in_total(self) -> bool:
+        """Whether the last row is labelled as a total and holds the sum of a column above it."""
+        last = self.last.to_pylist()[0]
+        return (
+            self.n_rows >= 3
+            and any(re.fullmatch(r"(grand )?(totals?|sum):?", str(cell).lower()) for cell in last.values())
+            and any(
+                last[name] and math.isclose(last[name], total - last[name], rel_tol=1e-3)
+                for name, total in self.sums.items()
+            )
+        )

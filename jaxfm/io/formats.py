@@ -1,20 +1,25 @@
 """Choose the reader for a file, and hand it the file's text."""
 
-import gzip
 import os
-import unicodedata
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal, TypeAlias, overload
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxfm.io.delimited import parse_delimited
-from jaxfm.io.libsvm import Labelled, looks_like_libsvm, parse_libsvm
+from jaxfm.io.libsvm import Labelled, parse_sparse, sparse_format, stacked
 from jaxfm.io.mistakes import Mistake
 from jaxfm.io.names import select_columns
+from jaxfm.io.text import joined, peek, text_blocks
 
+Chunk: TypeAlias = pa.Table | Labelled
+
+CHUNK_CHARACTERS = 2**22
+CHUNK_ROWS = 2**15  # of Parquet
 FORMAT_OF_SUFFIX = {
     ".csv": "csv",
     ".tsv": "csv",
@@ -23,10 +28,50 @@ FORMAT_OF_SUFFIX = {
     ".libsvm": "libsvm",
     ".libfm": "libsvm",
     ".svm": "libsvm",
+    ".ffm": "libffm",
+    ".libffm": "libffm",
 }
 
 
-def read(
+class Stream:
+    """A file in chunks of bounded size, each a table or a `Labelled`. Each iteration reads it anew."""
+
+    def __init__(self, path: Path, chunks: Callable[[], Iterator[Chunk]], is_typed: bool) -> None:
+        self.path = path
+        self._chunks, self._is_typed = chunks, is_typed
+        self._schema: pa.Schema | None = None
+
+    def __iter__(self) -> Iterator[Chunk]:
+        """Chunks with the same types. For CSV, the first iteration reads ahead to the end to settle them."""
+        for chunk in self._chunks():
+            if self._is_typed or isinstance(chunk, Labelled):
+                yield chunk
+                continue
+            if self._schema is None:
+                *_, self._schema = (table.schema for table in self._chunks())  # type: ignore[union-attr]
+            columns = [
+                pa.nulls(len(chunk), kind) if cells.null_count == len(chunk) else cells.cast(kind, safe=False)
+                for cells, kind in zip(chunk.columns, self._schema.types, strict=True)
+            ]
+            yield pa.table(columns, schema=self._schema)
+
+    def in_one_pass(self) -> Iterator[Chunk]:
+        """The chunks without reading ahead: a CSV column may go from empty to any type, or int to float."""
+        return self._chunks()
+
+    def __repr__(self) -> str:
+        return f"Stream({str(self.path)!r})"
+
+
+@overload
+def read(path: str | os.PathLike[str], *, stream: Literal[True], **options: Any) -> Stream: ...
+@overload
+def read(path: str | os.PathLike[str], *, stream: Literal[False] = False, **options: Any) -> Chunk: ...
+@overload
+def read(path: str | os.PathLike[str], *, stream: bool, **options: Any) -> Chunk | Stream: ...
+
+
+def read(  # type: ignore[misc]
     path: str | os.PathLike[str],
     *,
     format: str | None = None,
@@ -37,13 +82,14 @@ def read(
     decimal: str | None = None,
     text: Sequence[str] = (),
     columns: Sequence[str] | None = None,
-) -> pa.Table | Labelled:
-    """Read a data file: a table from CSV, TSV or Parquet, and `Labelled(X, y)` from libsvm text.
+    stream: bool = False,
+) -> Chunk | Stream:
+    """Read a data file: a table from CSV, TSV or Parquet, and `Labelled(X, y)` from libsvm or libffm.
 
     Args:
         path: The file. Text is decompressed if the name ends in `.gz`.
-        format: "csv" (any separator), "parquet" or "libsvm". By default the suffix decides, and
-            for other suffixes the first line does.
+        format: "csv" (any separator), "parquet", "libsvm" or "libffm". By default the suffix decides,
+            and for other suffixes the first line does.
         separator: What separates the cells. By default a tab, `;`, `::`, `,` or `|`, whichever fits.
         header: Whether the first row names the columns. If not, they are `c1`, `c2` and so on.
         skip: The number of lines above the table. By default a title above a header is skipped.
@@ -51,6 +97,7 @@ def read(
         decimal: "." or ",". If given, numbers may also have their thousands marked.
         text: Columns of a text file to keep as text, so that `007` and `NA` stay ids.
         columns: The columns to return, in this order and with this spelling. By default, all.
+        stream: Whether to return a `Stream` of chunks, for a file that is larger than memory.
 
     Names in `text` and `columns` match the file's whatever their case and surrounding spaces.
 
@@ -62,8 +109,8 @@ def read(
         ratings = jaxfm.io.read("ratings.csv.gz", text=["user", "item"])
         X, y = jaxfm.io.read("train.libsvm")
     """
-    if format not in (None, "csv", "parquet", "libsvm"):
-        raise ValueError(f"format must be 'csv', 'parquet' or 'libsvm', not {format!r}")
+    if format not in (None, *FORMAT_OF_SUFFIX.values()):
+        raise ValueError(f"format must be 'csv', 'parquet', 'libsvm' or 'libffm', not {format!r}")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     if separator == "":
@@ -75,56 +122,48 @@ def read(
 
     path = Path(path)
     format = format or FORMAT_OF_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-    try:
-        if format == "parquet":
-            return select_columns(_read_parquet(path), columns)
-        content = _read_text(path, encoding, skip or 0)
-        if format == "libsvm" or (format is None and separator is None and looks_like_libsvm(content)):
-            return parse_libsvm(content)
-        return parse_delimited(
-            content,
-            separator=separator,
-            header=header,
-            find_title=header and skip is None,
-            decimal=decimal,
-            text=text,
-            columns=columns,
-        )
-    except Mistake as mistake:
-        place = f"{path}, line {mistake.line}" if mistake.line else path
-        raise ValueError(f"{place}: {mistake}") from None
+    parse_table = partial(
+        parse_delimited,
+        separator=separator,
+        header=header,
+        find_title=header and skip is None,
+        decimal=decimal,
+        text=text,
+        columns=columns,
+    )
+
+    def chunks() -> Iterator[Chunk]:
+        try:
+            if format == "parquet":
+                yield from (select_columns(table, columns) for table in _parquet_tables(path, stream))
+                return
+            with closing(text_blocks(path, encoding, skip or 0, CHUNK_CHARACTERS)) as source:
+                head, blocks = peek(source)
+                found = format or (sparse_format(head.text) if separator is None else None)
+                if found in ("libsvm", "libffm"):
+                    yield from parse_sparse(blocks, has_fields=found == "libffm")
+                else:
+                    yield from parse_table(blocks if stream else [joined(list(blocks))])
+        except Mistake as mistake:
+            place = f"{path}, line {mistake.line}" if mistake.line else path
+            raise ValueError(f"{place}: {mistake}") from None
+
+    if stream:
+        path.stat()  # A wrong name should fail here, and not at the first iteration.
+        return Stream(path, chunks, is_typed=format == "parquet")
+    parts = list(chunks())
+    return stacked(parts) if isinstance(parts[0], Labelled) else parts[0]
 
 
-def _read_parquet(path: Path) -> pa.Table:
+def _parquet_tables(path: Path, stream: bool) -> Iterator[pa.Table]:
     with path.open("rb") as file:
         try:
-            table = pq.ParquetFile(file).read()
+            # Without a buffer, pyarrow reads a row group whole, and one may hold the entire file.
+            parquet = pq.ParquetFile(file, buffer_size=2**16 if stream else 0, pre_buffer=False)
+            in_parts = stream and parquet.metadata.num_rows
+            for part in parquet.iter_batches(CHUNK_ROWS, use_threads=False) if in_parts else [parquet.read()]:
+                # pandas stores the row numbers of a filtered frame under such a name.
+                index = [name for name in part.column_names if name.startswith("__index_level_")]
+                yield (pa.Table.from_batches([part]) if in_parts else part).drop_columns(index)
         except (pa.ArrowException, OSError) as error:
             raise Mistake(f"cannot be read as Parquet: {error}") from None
-    # pandas stores the row numbers of a filtered frame under such a name.
-    return table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
-
-
-def _read_text(path: Path, encoding: str, skip: int) -> str:
-    """Return the file's text, with every line end as \\n and accents in composed form."""
-    open_text = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with open_text(path, "rt", encoding=encoding) as file:
-            content = file.read().removeprefix("\ufeff")
-    except LookupError:
-        raise ValueError(f"unknown encoding {encoding!r}") from None
-    except UnicodeDecodeError as error:
-        raise Mistake(
-            f"not {encoding} text. If it is text, name its encoding, "
-            "such as encoding='cp1252' or encoding='utf-16'",
-            line=error.object.count(b"\n", 0, error.start) + 1,
-        ) from None
-    except UnicodeError as error:
-        raise Mistake(f"not {encoding} text: {error}") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise Mistake(f"cannot be read as gzip: {error}") from None
-    # Skipped lines stay as blank ones, so that line numbers in errors are the file's.
-    content = "\n" * skip + "".join(content.split("\n", skip)[skip:])
-    if not content or content.isspace():
-        raise Mistake(f"nothing is below line {skip}" if skip else "the file is empty")
-    return unicodedata.normalize("NFC", content)
