@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.sparse import csr_array, issparse
 
-from jaxfm.data.arrow import from_numpy
 from jaxfm.data.cells import decoded
 from jaxfm.data.columns import Id, Kind, Number, column_tuple
-from jaxfm.data.fields import field_labels, infer_fields, number_fields
+from jaxfm.data.fields import Fields, field_labels, infer_fields, labels_of, number_fields
 from jaxfm.data.kinds import choose_kinds
 from jaxfm.data.matrix_code import MatrixCode, as_csr, fit_matrix, is_almost_empty, plain_code
 from jaxfm.data.rows import Rows, from_csr, to_csr
@@ -21,7 +20,7 @@ from jaxfm.data.scaling import Weights
 from jaxfm.data.side import Side, SideCode, fit_side, read_side
 from jaxfm.data.state import Arrays, Code, pack, unpack
 from jaxfm.data.table import as_dense, column_names, is_table, listing, n_rows, read_columns
-from jaxfm.data.table_code import ColumnCode, LabelCode, fit_column, table_design, table_fields
+from jaxfm.data.table_code import ColumnCode, fit_column, table_design, table_fields
 from jaxfm.data.vocabulary import distinct
 
 Columns = Kind | Mapping[Any, Kind] | None
@@ -111,6 +110,7 @@ def encoder(
         categorical: the names of the id columns, or their positions in a dense matrix.
         columns: `Id()`, `Number()` or `Tokens()` for each column name, or one kind for all.
         fields: for a matrix, a label for each column; columns with one label share a prior.
+            The `fields` of a libffm file serve too.
         weights: a positive weight for each row, which counts as that many copies.
 
     Example:
@@ -122,13 +122,16 @@ def encoder(
     if (count := n_rows(X)) == 0:
         raise ValueError("X has no rows.")
     weights = _checked_weights(weights, count)
-    by_column = bool(column_tuple(categorical)) or not isinstance(columns, Number | None)
+    by_column = is_by_column(categorical, columns)
     if isinstance(X, Rows):
         if by_column or columns not in (None, Number(scale=False)):
             raise ValueError("Rows are already encoded, so categorical and columns do not apply.")
         return _rows_encoder(X, fields, weights)
     if issparse(X) and by_column:
-        raise ValueError("A sparse matrix holds amounts: drop categorical, and pass one Number() as columns.")
+        raise ValueError(
+            "A sparse matrix holds amounts: drop categorical, and pass one Number() as columns. "
+            "Ids, buckets and bins need a table or a dense matrix."
+        )
     if not (is_table(X) or by_column):
         return _matrix_encoder(
             as_csr(X), columns if isinstance(columns, Number) else Number(), fields, weights
@@ -136,6 +139,12 @@ def encoder(
     if fields is not None:
         raise ValueError("fields is for a matrix of amounts; in a table each id column is a field already.")
     return _table_encoder(X if is_table(X) else dict(enumerate(as_dense(X).T)), categorical, columns, weights)
+
+
+def is_by_column(categorical: Any, columns: Columns) -> bool:
+    """Whether these arguments make a matrix a table whose column names are its positions."""
+    is_plain = columns is None or (isinstance(columns, Number) and not columns.bins)
+    return bool(column_tuple(categorical)) or not is_plain
 
 
 def identity(n_features: int, fields: Any = None) -> Encoder:
@@ -213,16 +222,20 @@ def _table_encoder(X: Any, categorical: Any, columns: Columns, weights: Weights)
     }
     attributes = [dict(list(side.items())[1:]) for side in joined.values()]
     kinds, *side_kinds = choose_kinds(table, attributes, categorical, columns)
-    codes = [fit_column(name, kinds[name], decoded(cells), weights) for name, cells in table.items()]
-    for at, code in enumerate(codes):
-        if isinstance(code, LabelCode) and code.name in joined:
-            codes[at] = code.including(joined[code.name][code.name])[0]
+    codes = [
+        fit_column(name, kinds[name], decoded(cells), weights, joined.get(name, {}).get(name))
+        for name, cells in table.items()
+    ]
     attribute_kinds = dict(zip(joined, side_kinds, strict=True))
     sides = tuple(
         fit_side(codes, at, table, kind, joined.get(name, {}), attribute_kinds.get(name, {}), weights)
         for at, (name, kind) in enumerate(kinds.items())
         if isinstance(kind, Id) and (name in joined or kind.history)
     )
+    return of_columns(codes, sides)
+
+
+def of_columns(codes: Sequence[ColumnCode], sides: tuple[SideCode, ...] = ()) -> Encoder:
     numbers, field_names = table_fields(codes)
     fields = np.repeat(np.array(numbers, np.int32), [code.size for code in codes])
     return Encoder(tuple(codes), fields, field_names, np.concatenate([code.seen for code in codes]), sides)
@@ -231,15 +244,18 @@ def _table_encoder(X: Any, categorical: Any, columns: Columns, weights: Weights)
 def _matrix_encoder(matrix: csr_array, kind: Number, fields: Any, weights: Weights) -> Encoder:
     if matrix.shape[1] == 0:
         raise ValueError("X has no columns.")
-    labels = None if fields is None else field_labels(fields, matrix.shape[1])
     code, compact = fit_matrix(matrix, kind, weights)
-    if labels is None:
+    features, _ = code.features(matrix)
+    return Encoder(code, *matrix_fields(code, compact, fields, weights), _has_non_zeros(features))
+
+
+def matrix_fields(code: MatrixCode, compact: csr_array, fields: Any, weights: Weights) -> Fields:
+    """The field of each feature. `compact` has the code's columns alone."""
+    if fields is None:
         numbers, names = infer_fields(compact, weights, code.columns)
     else:
-        numbers, names = number_fields(labels.take(from_numpy(code.columns)))
-    numbers = np.append(numbers, numbers[code.nearest_feature(code.with_gaps)])
-    features, _ = code.features(matrix)
-    return Encoder(code, numbers, names, _has_non_zeros(features))
+        numbers, names = number_fields(labels_of(fields, code.columns, code.width))
+    return np.append(numbers, numbers[code.nearest_feature(code.with_gaps)]), names
 
 
 def _rows_encoder(rows: Rows, fields: Any, weights: Weights) -> Encoder:

@@ -7,16 +7,19 @@ import pyarrow as pa
 from jaxtyping import Int
 from scipy.sparse import csr_array
 
-from jaxfm.data.arrow import to_arrow
+from jaxfm.data.arrow import from_numpy, to_arrow
 from jaxfm.data.cells import read_ids
 from jaxfm.data.scaling import Weights
 from jaxfm.data.vocabulary import vocabulary
+from jaxfm.io.fields import ColumnFields
 
 Fields = tuple[Int[np.ndarray, " columns"], tuple[str, ...]]
 
 
 def field_labels(fields: Any, width: int | None = None) -> pa.Array:
     """The `fields` argument, checked."""
+    if isinstance(fields, ColumnFields):
+        return from_numpy(fields.of(np.arange(width or fields.columns.max(initial=-1) + 1)))
     if isinstance(fields, str | dict) or not hasattr(fields, "__len__") or getattr(fields, "ndim", 1) != 1:
         raise TypeError("fields must be a list or array with one label for each column.")
     if width is not None and len(fields) != width:
@@ -25,6 +28,13 @@ def field_labels(fields: Any, width: int | None = None) -> pa.Array:
     if labels.null_count:
         raise ValueError("fields has a missing label; give one for each column.")
     return labels
+
+
+def labels_of(fields: Any, columns: Int[np.ndarray, " n"], width: int) -> pa.Array:
+    """The labels of some of a matrix's columns."""
+    if isinstance(fields, ColumnFields):
+        return from_numpy(fields.of(columns))
+    return field_labels(fields, width).take(from_numpy(columns))
 
 
 def number_fields(labels: pa.Array) -> Fields:

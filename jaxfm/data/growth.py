@@ -14,7 +14,7 @@ from jaxfm.data.matrix_code import MatrixCode, is_almost_empty
 from jaxfm.data.rows import Rows, to_csr
 from jaxfm.data.side import Ids, SideCode, read_side
 from jaxfm.data.table import column_names, is_table, listing, match_names, read_columns
-from jaxfm.data.table_code import LabelCode
+from jaxfm.data.table_code import BucketCode, LabelCode
 from jaxfm.data.vocabulary import distinct
 
 
@@ -45,11 +45,16 @@ def grow(encoder: Encoder, X: Any, side: Any) -> Growth:
     columns = [None] * len(codes) if X is None else read_columns(X, [code.name for code in codes])
     for at, (code, cells) in enumerate(zip(encoder.code, columns, strict=True)):
         place = np.arange(code.size)
+        if isinstance(code, BucketCode) and cells is not None:
+            code = code.filling(cells)
         if isinstance(code, LabelCode):
-            for ids in (None if cells is None else code.read(cells), tables.get(at, {}).get(code.name)):
+            own = None if cells is None else code.read(cells)
+            for ids in (None if own is None else code.common(own), tables.get(at, {}).get(code.name)):
                 if ids is not None:
                     code, moved = code.including(ids)
                     place = moved[place]
+            if own is not None and getattr(code.kind, "min_count", 1) > 1 and code.is_rare(own).any():
+                code = replace(code, has_rare=True)
         codes[at] = code
         places.append(place)
 

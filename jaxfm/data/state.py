@@ -2,7 +2,7 @@
 
 JSON holds `field_names` and either `matrix` or `columns`. The arrays are `fields`, `seen`, and
 for a matrix `with_gaps`, `scaled`, `scalings` and perhaps `kept`; for column i of a table,
-`i.scaling`, or `i.integers` with the UTF-8 bytes `i.words` and their `i.offsets`.
+`i.scaling`, `i.edges`, `i.filled`, or `i.integers` with the UTF-8 bytes `i.words` and their `i.offsets`.
 docs/file-format.md lists those of `sides`.
 """
 
@@ -23,7 +23,7 @@ from jaxfm.data.matrix_code import MatrixCode
 from jaxfm.data.rows import row_starts
 from jaxfm.data.scaling import Scaling
 from jaxfm.data.side import Group, SideCode
-from jaxfm.data.table_code import ColumnCode, LabelCode, NumberCode
+from jaxfm.data.table_code import BinCode, BucketCode, ColumnCode, LabelCode, NumberCode
 from jaxfm.data.vocabulary import Vocabulary
 
 Arrays = dict[str, np.ndarray]
@@ -137,6 +137,18 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
         "name": name if isinstance(name, int) else str(name),
         "has_gaps": column.has_gaps,
     }
+    if isinstance(column, BucketCode):
+        arrays[f"{i}.filled"] = column.filled.astype(np.uint8)
+        return settings | {"kind": "id", "buckets": column.kind.buckets}
+    if isinstance(column, BinCode):
+        arrays[f"{i}.edges"] = column.edges
+        kind = column.kind
+        return settings | {
+            "kind": "number",
+            "scale": kind.scale,
+            "bins": kind.bins,
+            "measure": column.measure,
+        }
     if isinstance(column, NumberCode):
         settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
         settings["measure"] = column.measure
@@ -145,7 +157,8 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
     if isinstance(column.kind, Tokens):
         settings |= {"kind": "tokens", "separator": column.kind.separator}
     else:
-        settings |= {"kind": "id", "all_distinct": column.all_distinct}
+        settings |= {"kind": "id", "all_distinct": column.all_distinct, "min_count": column.kind.min_count}
+        settings |= {"has_rare": column.has_rare, "rare_share": column.rare_share}
     settings["is_text"], words = column.is_text, column.labels.words
     arrays[f"{i}.integers"] = column.labels.integers
     arrays[f"{i}.words"] = np.frombuffer("".join(words.to_pylist()).encode(), np.uint8)
@@ -156,12 +169,20 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
 def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str) -> ColumnCode:
     name, has_gaps = _typed(settings["name"], str | int), _typed(settings["has_gaps"], bool)
     if settings["kind"] == "number":
-        scaling = Scaling(*_scalings(_array(arrays, f"{i}.scaling", np.float64)[None])[0].tolist())
-        has_non_zeros = _typed(settings["has_non_zeros"], bool)
         measure = settings["measure"]
         _require(measure is None or measure in MEASURES, f"{measure!r} is no measure")
+        if (bins := settings.get("bins")) is not None:
+            edges = _array(arrays, f"{i}.edges", np.float64)
+            _require(np.isfinite(edges).all() and (np.diff(edges) > 0).all(), f"{i}.edges is not ascending")
+            return BinCode(name, Number(settings["scale"], bins), has_gaps, edges, measure)
+        scaling = Scaling(*_scalings(_array(arrays, f"{i}.scaling", np.float64)[None])[0].tolist())
+        has_non_zeros = _typed(settings["has_non_zeros"], bool)
         return NumberCode(name, Number(settings["scale"]), has_gaps, scaling, has_non_zeros, measure)
     _require(settings["kind"] in ("id", "tokens"), f"{settings['kind']!r} is no kind of column")
+    if (buckets := settings.get("buckets")) is not None:
+        filled = _array(arrays, f"{i}.filled", np.uint8) > 0
+        _require(len(filled) == buckets, f"{i}.filled has the wrong length")
+        return BucketCode(name, Id(buckets=buckets), has_gaps, filled)
     text, offsets = _array(arrays, f"{i}.words", np.uint8), _array(arrays, f"{i}.offsets", np.int64)
     _require(len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == len(text), f"{i}.offsets is wrong")
     words = pa.Array.from_buffers(TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
@@ -171,7 +192,9 @@ def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     is_text = _typed(settings.get("is_text", False), bool)
     if settings["kind"] == "tokens":
         return LabelCode(name, Tokens(settings["separator"]), has_gaps, labels, False, is_text)
-    return LabelCode(name, Id(), has_gaps, labels, _typed(settings["all_distinct"], bool), is_text)
+    kind, all_distinct = Id(min_count=settings.get("min_count", 1)), _typed(settings["all_distinct"], bool)
+    rare = _typed(settings.get("has_rare", False), bool), _typed(settings.get("rare_share", 0.0), float)
+    return LabelCode(name, kind, has_gaps, labels, all_distinct, is_text, *rare)
 
 
 def _unpack_matrix(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> MatrixCode:

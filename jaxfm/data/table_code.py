@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,17 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
-from jaxfm.data.arrow import TEXT, gaps, to_numpy
+from jaxfm.data.arrow import TEXT, from_numpy, gaps, to_numpy
+from jaxfm.data.bins import fit_edges
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts, read_ids, read_tokens
 from jaxfm.data.columns import Id, Kind, Number, Tokens
+from jaxfm.data.hashing import bucket_of
 from jaxfm.data.rows import MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling
 from jaxfm.data.table import n_rows, read_columns
 from jaxfm.data.vocabulary import UNSEEN, Vocabulary, vocabulary
+
+_LUCK = 0.01
 
 
 class Entries(NamedTuple):
@@ -31,7 +35,7 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LabelCode:
-    """An Id or Tokens column: a feature for each label, then one for gaps if training had any."""
+    """An Id or Tokens column: a feature for each label, then one for any gaps and one for any rare ids."""
 
     name: Hashable
     kind: Id | Tokens
@@ -39,6 +43,8 @@ class LabelCode:
     labels: Vocabulary
     all_distinct: bool
     is_text: bool = False  # whether ids such as 7 came as text, and so are given back as text
+    has_rare: bool = False
+    rare_share: float = 0.0  # of the training rows
 
     @property
     def seen(self) -> Bool[np.ndarray, " features"]:
@@ -46,16 +52,18 @@ class LabelCode:
 
     @property
     def size(self) -> int:
-        return len(self.labels) + self.has_gaps
+        return len(self.labels) + self.has_gaps + self.has_rare
 
     def names(self) -> list[str]:
         labels = self.labels.texts.to_pylist()
-        return [f"{self.name}={label}" for label in labels] + [f"{self.name} missing"] * self.has_gaps
+        extras = [f"{self.name} missing"] * self.has_gaps + [f"{self.name} rare"] * self.has_rare
+        return [f"{self.name}={label}" for label in labels] + extras
 
     def describe(self) -> str:
         text = f"{type(self.kind).__name__.lower()}, {len(self.labels):,} value" + "s" * (
             len(self.labels) != 1
         )
+        text += f", and rare ones in {self.rare_share:.0%} of the rows" * self.has_rare
         return text + ", different in every row (nothing to learn from)" * self.all_distinct
 
     def read(self, cells: pa.Array) -> pa.Array:
@@ -65,13 +73,28 @@ class LabelCode:
     def including(self, ids: pa.Array) -> tuple["LabelCode", Int[np.ndarray, " features"]]:
         """The code with a feature for each of these ids too, and the new number of each present one."""
         labels, positions = self.labels.including(ids)
-        return replace(self, labels=labels), np.append(positions, [len(labels)] * self.has_gaps).astype(int)
+        extras = len(labels) + np.arange(self.size - len(self.labels))
+        return replace(self, labels=labels), np.append(positions, extras).astype(int)
+
+    def common(self, ids: pa.Array, weights: Weights = None) -> pa.Array:
+        """Those of the ids that have `min_count` rows among them."""
+        if not isinstance(self.kind, Id) or self.kind.min_count == 1:
+            return ids
+        encoded = pc.dictionary_encode(ids, null_encoding="encode")
+        counts = np.bincount(to_numpy(encoded.indices), weights)
+        # Ten weights of 0.3 add up to a hair below 3.
+        return encoded.dictionary.take(from_numpy(np.flatnonzero(counts >= self.kind.min_count - 1e-6)))
+
+    def is_rare(self, ids: pa.Array) -> Bool[np.ndarray, " ids"]:
+        return (self.labels.find(ids) == UNSEEN) & ~gaps(ids)
 
     def entries(self, cells: pa.Array) -> Entries:
         cells = decoded(cells)
         gap_feature = len(self.labels) if self.has_gaps else UNSEEN
         if isinstance(self.kind, Id):
             feature = self.labels.find(read_ids(cells, self.name))
+            if self.has_rare:
+                feature = np.where((feature == UNSEEN) & ~gaps(cells), self.size - 1, feature)
             return Entries(np.where(gaps(cells), gap_feature, feature) if cells.null_count else feature, 1.0)
         rows, tokens, values = read_tokens(cells, self.kind.separator, self.name)
         distinct = pc.dictionary_encode(tokens)
@@ -115,13 +138,7 @@ class NumberCode:
         return f"number, {self.scaling.describe() if self.has_non_zeros else 'constant'}"
 
     def entries(self, cells: pa.Array) -> Entries:
-        cells = parsed(cells, self.name)
-        values = self.scaling.apply(read_amounts(cells, self.name))
-        # A spreadsheet's serial number for a date would pass for a moment in 1970.
-        if self.measure and (found := measure(cells)) not in (None, self.measure):
-            raise ValueError(
-                f"Column {self.name!r} held {self.measure} in training, but now holds {found}. Convert it."
-            )
+        values = self.scaling.apply(_amounts(self, cells))
         if (huge := np.abs(values) > MAX_VALUE).any():
             raise ValueError(
                 f"Column {self.name!r} is beyond float32 in row {huge.argmax()}; let it be scaled."
@@ -134,7 +151,74 @@ class NumberCode:
         )
 
 
-ColumnCode = LabelCode | NumberCode
+@dataclass(frozen=True, eq=False)
+class BucketCode:
+    """A hashed Id column: a feature for each bucket, then one for gaps if training had any."""
+
+    name: Hashable
+    kind: Id
+    has_gaps: bool
+    filled: Bool[np.ndarray, " buckets"]
+
+    @property
+    def seen(self) -> Bool[np.ndarray, " features"]:
+        return np.append(self.filled, np.ones(int(self.has_gaps), bool))
+
+    @property
+    def size(self) -> int:
+        return len(self.filled) + self.has_gaps
+
+    def names(self) -> list[str]:
+        buckets = [f"{self.name} bucket {bucket}" for bucket in range(len(self.filled))]
+        return buckets + [f"{self.name} missing"] * self.has_gaps
+
+    def describe(self) -> str:
+        return f"id, hashed, {np.count_nonzero(self.filled):,} of {len(self.filled):,} buckets filled"
+
+    def filling(self, cells: pa.Array) -> "BucketCode":
+        """The code with these cells' buckets filled too."""
+        filled = self.filled.copy()
+        filled[bucket_of(read_ids(cells, self.name).drop_null(), len(filled))] = True
+        return replace(self, filled=filled)
+
+    def entries(self, cells: pa.Array) -> Entries:
+        bucket = bucket_of(read_ids(cells, self.name), len(self.filled))
+        return _one_hot(self, np.where(self.filled[bucket], bucket, UNSEEN), bucket == UNSEEN)
+
+
+@dataclass(frozen=True, eq=False)
+class BinCode:
+    """A binned Number column: a feature for each bin, then one for gaps if training had any."""
+
+    name: Hashable
+    kind: Number
+    has_gaps: bool
+    edges: Float[np.ndarray, " edges"]
+    measure: str | None  # None if training had only gaps
+
+    @property
+    def seen(self) -> Bool[np.ndarray, " features"]:
+        return np.array([self.measure is not None] * (len(self.edges) + 1) + [True] * self.has_gaps)
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) + 1 + self.has_gaps
+
+    def names(self) -> list[str]:
+        bounds = pairwise([-np.inf, *self.edges.tolist(), np.inf])
+        bins = [f"{self.name} in [{low:.12g}, {high:.12g})" for low, high in bounds]
+        return bins + [f"{self.name} missing"] * self.has_gaps
+
+    def describe(self) -> str:
+        return f"number, {len(self.edges) + 1:,} bin" + "s" * bool(len(self.edges))
+
+    def entries(self, cells: pa.Array) -> Entries:
+        amounts = _amounts(self, cells)
+        feature = self.edges.searchsorted(amounts, side="right")
+        return _one_hot(self, np.where(self.measure is None, UNSEEN, feature), np.isnan(amounts))
+
+
+ColumnCode = LabelCode | NumberCode | BucketCode | BinCode
 
 
 def table_fields(codes: Sequence[ColumnCode]) -> tuple[list[int], tuple[str, ...]]:
@@ -161,8 +245,12 @@ def table_design(
             feature[unseen] = len(fields) + fields[first]
             if isinstance(code, NumberCode) and not code.has_non_zeros:
                 count = np.count_nonzero(np.asarray(part.value)[unseen])
-            if 2 * count > len(feature):
-                mostly_unseen.append(code.name)
+        usual = 0.0
+        if isinstance(code, LabelCode) and code.has_rare:
+            # New ids look like rare ones, so only far more of them than in training is a sign.
+            count, usual = count + np.count_nonzero(part.feature == code.size - 1), code.rare_share
+        if 2 * count > (1 + usual) * len(feature) and usual**count < _LUCK:
+            mostly_unseen.append(code.name)
         parts.append(part._replace(feature=feature.astype(np.int32, copy=False)))
     return _side_by_side(
         parts, len(columns[0]) if columns else n_rows(X), len(fields) + n_fields
@@ -175,22 +263,30 @@ def plain_design(codes: Sequence[ColumnCode], X: Any) -> csr_array:
     return table_design(codes, firsts, X, np.broadcast_to(0, size), 1)[0][:, :size]
 
 
-def fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) -> ColumnCode:
+def fit_column(
+    name: Hashable, kind: Kind, cells: pa.Array, weights: Weights, named: pa.Array | None = None
+) -> ColumnCode:
+    """The `named` ids get a feature however few rows they have."""
     if isinstance(kind, Number):
         cells = parsed(cells, name)
         amounts = read_amounts(cells, name)
+        if kind.bins:
+            edges = fit_edges(amounts, weights, kind.bins)
+            return BinCode(name, kind, bool(np.isnan(amounts).any()), edges, measure(cells))
         scaling = fit_scaling(amounts, weights, kind.scale)
         has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
         return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros, measure(cells))
     ids = _labels(cells, kind, name)
-    labels = vocabulary(ids)
     if pa.types.is_floating(cells.type):
         _warn_if_rounded(to_numpy(cells), name)
+    if isinstance(kind, Id) and kind.buckets:
+        return BucketCode(name, kind, cells.null_count > 0, np.zeros(kind.buckets, bool)).filling(ids)
+    labels = vocabulary(ids)
     # A Tokens column without a token still needs a feature, or its field would be empty.
     has_gaps = cells.null_count > 0 or len(labels) == 0
     if isinstance(kind, Tokens):
         return LabelCode(name, kind, has_gaps, labels, False, ids.type == TEXT)
-    return LabelCode(
+    code = LabelCode(
         name,
         replace(kind, side=None, history=()),
         has_gaps,
@@ -198,6 +294,28 @@ def fit_column(name: Hashable, kind: Kind, cells: pa.Array, weights: Weights) ->
         len(labels) == len(cells) > 1,
         ids.type == TEXT,
     )
+    if kind.min_count > 1:
+        code = replace(code, labels=vocabulary(code.common(ids, weights)))
+    code = code if named is None else code.including(named)[0]
+    share = float(code.is_rare(ids).mean()) if kind.min_count > 1 else 0.0
+    return replace(code, has_rare=share > 0, rare_share=share)
+
+
+def _amounts(code: NumberCode | BinCode, cells: pa.Array) -> Float[np.ndarray, " rows"]:
+    cells = parsed(cells, code.name)
+    amounts = read_amounts(cells, code.name)
+    # A spreadsheet's serial number for a date would pass for a moment in 1970.
+    if code.measure and (found := measure(cells)) not in (None, code.measure):
+        raise ValueError(
+            f"Column {code.name!r} held {code.measure} in training, but now holds {found}. Convert it."
+        )
+    return amounts
+
+
+def _one_hot(
+    code: BucketCode | BinCode, feature: Int[np.ndarray, " rows"], is_gap: Bool[np.ndarray, " rows"]
+) -> Entries:
+    return Entries(np.where(is_gap, code.size - 1 if code.has_gaps else UNSEEN, feature), 1.0)
 
 
 def _labels(cells: pa.Array, kind: Id | Tokens, name: Hashable) -> pa.Array:

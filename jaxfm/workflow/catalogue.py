@@ -62,9 +62,13 @@ def whole_catalogue(encoder: Encoder, lookups: Lookups | None, field: int) -> Ca
         )
         ids = from_numpy(labels.integers)
     else:
-        column = int(encoder.firsts.searchsorted(features[0]))
+        column = int(encoder.firsts.searchsorted(features[0], side="right")) - 1
         code = encoder.code[column]
-        assert isinstance(code, LabelCode)
+        if not isinstance(code, LabelCode):
+            raise ValueError(
+                f"Column {code.name!r} is hashed into buckets or binned, so the model has no ids to "
+                "recommend from it. Fit it as Id() or Id(min_count=)."
+            )
         name, labels, features = code.name, code.labels, features[: len(code.labels)]
         ids = labels.texts if code.is_text or len(labels.words) else from_numpy(labels.integers)
         columns = (column, *(lookups.columns.get(column, ()) if lookups else ()))
