@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.packed import Packed, in_slots, round_up
-from jaxfm.io.prefetch import prefetched
+from jaxfm.io import prefetched
 from jaxfm.solvers import choices, rowwise
 from jaxfm.solvers.problem import Problem
 from jaxfm.solvers.rowwise import Touched
@@ -68,7 +68,7 @@ class Spilled(NamedTuple):
 def spill(problem: Problem, batch_size: int, is_rowwise: bool) -> tuple[Spilled, int]:
     assert problem.stream is not None
     paths, n_batches, typical = [], 0, batch_size
-    for number, rows in enumerate(prefetched(problem.stream.shards())):
+    for number, rows in enumerate(prefetched(problem.stream.shards)):
         shard, _, typical = _shard(problem, *rows, batch_size, is_rowwise)
         paths.append(problem.stream.folder / f"batches-{number}")
         with paths[-1].open("wb") as file:

@@ -40,7 +40,7 @@ class Choices(NamedTuple):
 class Streamed(NamedTuple):
     """Rows that are not in memory, and their totals."""
 
-    shards: Callable[[], Iterator[tuple[csr_array, np.ndarray, np.ndarray]]]  # each a matrix, y and weights
+    shards: Iterator[tuple[csr_array, np.ndarray, np.ndarray]]  # each a matrix, y and weights; read once
     folder: Path
     n_rows: int
     total_weight: float

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.encoder import Columns
 from jaxfm.data.table import is_table
-from jaxfm.io import Labelled
+from jaxfm.io import Labelled, Stream
 from jaxfm.models import Model, Params
 from jaxfm.models.core import with_tables
 from jaxfm.models.fm import FM
@@ -22,10 +22,11 @@ from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Regression, Task
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.inputs import read_key, read_rng
+from jaxfm.workflow.inputs import is_stream, read_key, read_rng
 from jaxfm.workflow.loop import Callback, Ending, Judge, Outcome, drive
 from jaxfm.workflow.newcomer import prior_draws
 from jaxfm.workflow.prepare import Request, prepare
+from jaxfm.workflow.prepare_stream import prepare_stream
 from jaxfm.workflow.settings import check_values
 from jaxfm.workflow.start import starting_from
 from jaxfm.workflow.validation import judge_of
@@ -53,7 +54,8 @@ def fit(
     """Fit a factorization machine. With nothing set, it is a Bayesian one, sampled by `Gibbs`.
 
     Args:
-        X: a pandas, polars or pyarrow table, a dict of columns, a dense or sparse matrix, or `Rows`.
+        X: a pandas, polars or pyarrow table, a dict of columns, a dense or sparse matrix, `Rows`, or a
+            stream: the result of `io.read(stream=True)`, or any iterable of tables.
         y: the target, or the name of its column. `Ranking(item=)` needs none.
         model: `FM()`, the default, `FFM()`, `DeepFM()` or `XDeepFM()`.
         task: by default `Binary()` for exactly two labels, and else `Regression()`.
@@ -75,12 +77,16 @@ def fit(
     """
     model = FM() if model is None else model
     validation = (
-        (validation, None) if is_table(validation) or isinstance(validation, Labelled) else validation
+        (validation, None)
+        if is_table(validation) or isinstance(validation, Labelled | Stream)
+        else validation
     )
     check_values(model, task, solver, validation, callback)
     key = read_key(key)
     request = Request(model, task, solver, categorical, columns, fields, validation is not None)
-    with nullcontext(prepare(X, y, weights, request)) as (problem, blank, spared):
+    arguments = X, y, weights, request
+    with prepare_stream(*arguments) if is_stream(X) else nullcontext(prepare(*arguments)) as prepared:
+        problem, blank, spared = prepared
         blank, solver = replace(blank, counts=problem.counts), blank.solver
         assert solver is not None
         problem, resumed = starting_from(start, problem, solver, blank.encoder, blank.units, key)

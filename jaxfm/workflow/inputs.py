@@ -1,6 +1,6 @@
 """Users' rows, targets, weights and keys, checked on the host before anything is compiled."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -14,8 +14,17 @@ from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.encoder import design
 from jaxfm.data.table import as_vector, is_table, n_rows, split_target, take_rows
 from jaxfm.io import Labelled
+from jaxfm.io.libsvm import stacked_rows
 from jaxfm.tasks.target import is_numeric, read_target
 from jaxfm.workflow.fitted import Fitted
+
+
+def is_stream(X: Any) -> bool:
+    """Whether X is chunks of rows, and not rows. An iterator is left unread."""
+    if isinstance(X, list | tuple):
+        return bool(X) and (isinstance(X[0], Labelled) or (is_table(X[0]) and not isinstance(X, Labelled)))
+    is_rows = is_table(X) or hasattr(X, "shape") or isinstance(X, str | bytes)
+    return isinstance(X, Iterable) and not is_rows
 
 
 def separate(X: Any, y: Any) -> tuple[Any, pa.Array, Hashable | None]:
@@ -47,10 +56,14 @@ def counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable,
 
 def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
     """The design matrix and encoded target of rows to be judged. `y` is by default the fit's column."""
-    X, target, _ = separate(X, fitted.target if y is None and is_table(X) else y)
-    if not len(target):
+    matrices, targets = [], []
+    for chunk in X if is_stream(X) else [X]:
+        rows, target, _ = separate(chunk, fitted.target if y is None and is_table(chunk) else y)
+        matrices.append(design(fitted.encoder, rows))
+        targets.append(fitted.task.encode(target, fitted.units))
+    if not sum(map(len, targets)):
         raise ValueError("There are no rows to evaluate.")
-    return design(fitted.encoder, X), fitted.task.encode(target, fitted.units)
+    return stacked_rows(matrices, matrices[0].shape[1]), np.concatenate(targets)
 
 
 def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.sparse import csr_array
 
+from jaxfm.io import Labelled
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Binary, Ordinal, Pointwise, Ranking, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
-from jaxfm.workflow.inputs import labelled_rows, read_count
+from jaxfm.workflow.inputs import is_stream, labelled_rows, read_count
 from jaxfm.workflow.ranked import design_for, trial
 
 
@@ -128,6 +129,9 @@ def fit_of_rows(task: Pointwise, belief: Belief, y: Array, settings: None) -> Fl
 
 
 def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> np.ndarray:
+    if is_stream(X):
+        return np.concatenate([_summary(fitted, chunk, summary, settings) for chunk in X], axis=-1)
+    X = X.X if isinstance(X, Labelled) else X
     return summarise(fitted, batches(fitted, design_for(check_fitted(fitted), X)), summary, settings)
 
 
