@@ -1,5 +1,6 @@
 """What a section calls to get data and to run jobs, each in a fresh process."""
 
+import math
 import os
 import pickle
 import subprocess
@@ -16,7 +17,7 @@ from benchmarks.split import Split
 from jaxfm import ALS, SGD, Gibbs
 
 CHECKOUT = Path(__file__).parent.parent
-JOB_SECONDS = 900
+JOB_SECONDS = 1800
 QUICK_ROWS = 10_000
 QUICK_STEPS = {Gibbs: {"warmup": 0, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
 
@@ -43,6 +44,10 @@ class Bench:
     def steps(self, full: int) -> int:
         """A number of sweeps or seconds."""
         return min(full, 15) if self.quick else full
+
+    def limit(self, seconds: float | None) -> float:
+        """A time limit, where None is none."""
+        return 2 if self.quick else seconds or math.inf
 
     def solver(self, full: Any) -> Any:
         return replace(full, **QUICK_STEPS[type(full)]) if self.quick else full
@@ -91,7 +96,7 @@ class Bench:
                     f"{side}.{job} ended with status {done.returncode}:\n{done.stdout[-3000:]}"
                 )
             result = pickle.loads(file.read_bytes())
-        given = {name: repr(value) for name, value in arguments.items() if name != "split"}
+        given = {name: repr(value) for name, value in arguments.items() if name not in ("split", "stage")}
         figures = {name: value for name, value in result.items() if not getattr(value, "ndim", 0)}
         self.log.append({"job": f"{side}.{job}", "given": given, "figures": figures})
         return result

@@ -8,11 +8,9 @@ from benchmarks.split import Split
 from jaxfm.workflow import convergence
 
 
-def rmse(split: Split, result: Result) -> float:
+def rmse(split: Split, result: Result, part: str = "prediction") -> float:
     """Predictions are clipped to the range of the ratings, as jaxfm does by itself."""
-    return metrics.root_mean_squared_error(
-        split.y_test, result["prediction"].clip(split.y.min(), split.y.max())
-    )
+    return metrics.root_mean_squared_error(split.y_test, result[part].clip(split.y.min(), split.y.max()))
 
 
 def log_loss(split: Split, result: Result) -> float:
@@ -21,6 +19,12 @@ def log_loss(split: Split, result: Result) -> float:
 
 def auc(split: Split, result: Result) -> float:
     return metrics.roc_auc_score(split.y_test, result["prediction"])
+
+
+def ndcg_and_hits(lists: np.ndarray, chosen: np.ndarray) -> tuple[float, float]:
+    """NDCG and hit rate of `[queries, k]` lists, where each query chose one item."""
+    hits = lists == chosen[:, None]
+    return float((hits @ (1 / np.log2(2 + np.arange(lists.shape[1])))).mean()), float(hits.any(1).mean())
 
 
 def effective_rate(draws: np.ndarray, seconds: float) -> float:

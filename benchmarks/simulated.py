@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import csr_array, vstack
 
 from benchmarks.split import Split, hold_out
@@ -49,6 +50,24 @@ def matrix(rows: int, width: int, longest: int = 0, positives: float = 0) -> Spl
         first[0, :: width // longest] = (10 / longest) ** 0.5
         X = vstack([csr_array(first), X[1:]], "csr")
     return replace(table, train=X, test=X, y_test=table.y)
+
+
+def described(count: int, attributes: int) -> Split:
+    """`count` ids with two rows each on average, and 10 random attributes each in a side table."""
+    tokens = np.random.default_rng(0).integers(attributes, size=10 * count, dtype="i4")
+    lists = pa.ListArray.from_arrays(10 * np.arange(count + 1, dtype="i4"), tokens)
+    return replace(ids(2 * count, (count, 1000)), sides={"id0": {"id0": np.arange(count), "tags": lists}})
+
+
+def with_noise(split: Split) -> Split:
+    """Five random numbers and five random ids more in each side table."""
+    rng, sides = np.random.default_rng(0), {}
+    for name, side in split.sides.items():
+        sides[name], rows = dict(side), len(side[name])
+        for size in (2, 5, 10, 30, 100):
+            sides[name][f"{name} number {size}"] = rng.standard_normal(rows)
+            sides[name][f"{name} label {size}"] = rng.integers(size, size=rows).astype(str)
+    return replace(split, sides=sides)
 
 
 def clicks(rows: int, features: int = 1_000_000, fields: int = 39) -> Split:

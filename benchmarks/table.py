@@ -1,7 +1,7 @@
 """The rows of a Markdown table, each a figure beside its target."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
@@ -19,6 +19,14 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds > 0.999 else f"{1000 * seconds:.3g} ms"
 
 
+def memory(result: dict[str, Any]) -> str:
+    return f"{result['peak_gb']:.2f} GB"
+
+
+def labelled(peer: str, is_complete: bool) -> str:
+    return peer if is_complete else f"{peer}, stopped short"
+
+
 def at_most(measure: str, value: float, limit: float, against: str = "") -> Row:
     return Row(measure, f"{value:.4f}", against, f"≤ {limit:.4f}", bool(value <= limit))
 
@@ -34,7 +42,16 @@ def faster(measure: str, seconds: float, peer: str, peer_seconds: float, times: 
 
 
 def ahead(measure: str, ours: str, against: str, ratio: float, times: float) -> Row:
-    return Row(measure, f"{ours} ({ratio:.1f}×)", against, f"≥ {times:g}×", bool(ratio >= times))
+    return Row(measure, f"{ours} ({ratio:.1f}×)", against, f"≥ {times:.3g}×", bool(ratio >= times))
+
+
+def under(measure: str, seconds: float, limit: float) -> Row:
+    return Row(measure, duration(seconds), "", f"< {duration(limit)}", bool(seconds < limit))
+
+
+def parts(ours: dict[str, Any]) -> Row:
+    times = "; ".join(duration(ours[part]) for part in ("set_up", "compiling", "step"))
+    return Row("Of which set-up; compiling; each pass", times)
 
 
 def markdown(rows: list[Row]) -> str:

@@ -55,6 +55,13 @@ def test_movielens(run):
     assert all(3.5 < value <= 5 for value in stars)
 
 
+@pytest.mark.slow
+def test_side_tables(run):
+    out = run("side_tables", real_data("ml-100k"))
+    assert "history" in out
+    assert numbers("test RMSE", out)[0] < 0.88
+
+
 def test_optax_loop(run):
     out = run("optax_loop")
     losses = numbers("validation log loss", out)

@@ -39,6 +39,14 @@ def timed(work: Callable[[], Any]) -> Timed:
 def peak_bytes() -> int:
     """This process's peak resident memory."""
     # On Linux, getrusage would start from the parent's peak.
-    if (status := Path("/proc/self/status")).exists():
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _status("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def resident_bytes() -> int:
+    """This process's resident memory now, or 0 where the system does not say."""
+    return _status("VmRSS")
+
+
+def _status(name: str) -> int:
+    status = Path("/proc/self/status")
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", status.read_text())[0]) if status.exists() else 0

@@ -1,6 +1,6 @@
 """The sections. Each yields the rows of one table, and its docstring is that table's heading and notes."""
 
-from benchmarks.sections import accuracy, posterior, shapes, speed
+from benchmarks.sections import accuracy, clicks, files, posterior, ranking, shapes, side, speed, updating
 
 REAL = {
     "ml-1m": speed.ml_1m,
@@ -14,6 +14,19 @@ REAL = {
     "mixing": posterior.mixing,
     "chains": posterior.chains,
     "kernel": posterior.kernel,
+    "everything": side.everything,
+    "history": side.history,
+    "noise-columns": side.noise_columns,
+    "newcomers": updating.newcomers,
+    "refit": updating.refit,
+    "students": updating.students,
+    "implicit": ranking.implicit,
+    "lightfm": ranking.lightfm,
+    "context": ranking.context,
+    "frappe-log": ranking.frappe_log,
+    "frappe-models": clicks.frappe_models,
+    "frappe-torch": clicks.frappe_torch,
+    "criteo": clicks.criteo,
 }
 SIMULATED = {
     "rare": posterior.rare,
@@ -22,5 +35,12 @@ SIMULATED = {
     "scaling": shapes.scaling,
     "ragged": shapes.ragged,
     "device": shapes.device,
+    "attributes": side.attributes,
+    "catalogue": ranking.catalogue,
+    "deep-speed": clicks.deep_speed,
+    "clicks": files.clicks,
+    "clicks-ffm": files.clicks_ffm,
+    "reading": files.reading,
+    "streaming": files.streaming,
 }
 SECTIONS = REAL | SIMULATED

@@ -3,7 +3,7 @@
 from benchmarks import simulated
 from benchmarks.bench import Bench, Result
 from benchmarks.simulated import FRAPPE_IDS, ML_1M_IDS, ML_10M_IDS
-from benchmarks.table import Row, Rows, ahead, duration
+from benchmarks.table import Row, Rows, ahead, duration, memory
 from jaxfm import ALS, FM, SGD, Gibbs
 
 SHORT = Gibbs(warmup=0, draws=2)
@@ -55,8 +55,8 @@ def scaling(bench: Bench) -> Rows:
         for label, part in (("a sweep", "step"), ("set-up", "set_up")):
             against, met = f"{base}: {duration(small[part])}", large[part] <= 10 * SLACK * small[part]
             yield Row(f"{name}, {label}", duration(large[part]), against, "in proportion", met)
-        against = f"{base}: {_memory(small)}"
-        yield Row(f"{name}, memory", _memory(large), against, "< 4 GB", large["peak_gb"] < 4)
+        against = f"{base}: {memory(small)}"
+        yield Row(f"{name}, memory", memory(large), against, "< 4 GB", large["peak_gb"] < 4)
 
 
 def ragged(bench: Bench) -> Rows:
@@ -70,7 +70,7 @@ def ragged(bench: Bench) -> Rows:
         ("Predicting every row", "predict"),
     ):
         yield Row(label, duration(uneven[part]), f"without that row: {duration(even[part])}")
-    yield Row("Memory", _memory(uneven), f"without that row: {_memory(even)}")
+    yield Row("Memory", memory(uneven), f"without that row: {memory(even)}")
 
 
 def device(bench: Bench) -> Rows:
@@ -98,7 +98,3 @@ def device(bench: Bench) -> Rows:
 
 def _rate(result: Result) -> str:
     return f"{result['rate'] / 1e6:,.1f} million"
-
-
-def _memory(result: Result) -> str:
-    return f"{result['peak_gb']:.2f} GB"

@@ -1,10 +1,10 @@
 """Each solver against the peers that do the same work, on real data."""
 
 from benchmarks import datasets, sweeps
-from benchmarks.bench import Bench, Result
+from benchmarks.bench import Bench
 from benchmarks.figures import auc, rmse
 from benchmarks.sections import shared
-from benchmarks.table import Row, Rows, at_least, at_most, duration, faster
+from benchmarks.table import Row, Rows, at_least, at_most, duration, faster, parts
 from jaxfm import FM
 
 
@@ -17,12 +17,7 @@ def ml_1m(bench: Bench) -> Rows:
     """
     split, target = shared.ml_1m(bench), shared.ML_1M_RMSE
     ours, myfm = bench.fit(split, sweeps.ML_1M, model=FM(32)), shared.ml_1m_myfm(bench)
-    at = next((sweep for sweep, error in enumerate(myfm["rmse"]) if error <= target), len(myfm["rmse"]) - 1)
-    reached = f"myFM, {at + 1} sweeps: {myfm['rmse'][at]:.4f}"
-    yield at_most(f"RMSE, {ours['steps']} sweeps", rmse(split, ours), target, reached)
-    peer = "myFM" if myfm["rmse"][at] <= target else "myFM, stopped short"
-    yield faster("Cold fit", ours["seconds"], peer, myfm["seconds"][at], 15)
-    yield _parts(ours)
+    yield from shared.race(split, ours, myfm, target, 15)
 
     if sweeps.ML_1M_AGAINST_SMURFF != sweeps.ML_1M:
         ours = bench.fit(split, sweeps.ML_1M_AGAINST_SMURFF, model=FM(32))
@@ -42,7 +37,7 @@ def frappe(bench: Bench) -> Rows:
     against = f"myFM, 200 sweeps: {auc(split, myfm):.4f}"
     yield at_least(f"AUC, {ours['steps']} sweeps", auc(split, ours), 0.9807, against)
     yield faster("Cold fit", ours["seconds"], "myFM", myfm["seconds"], 4)
-    yield _parts(ours)
+    yield parts(ours)
 
 
 def ml_100k(bench: Bench) -> Rows:
@@ -53,7 +48,7 @@ def ml_100k(bench: Bench) -> Rows:
     against = f"myFM, 200 sweeps: {rmse(split, myfm):.4f}"
     yield at_most(f"RMSE, {ours['steps']} sweeps", rmse(split, ours), 0.9064, against)
     yield faster("Cold fit", ours["seconds"], "myFM", myfm["seconds"], 1)
-    yield _parts(ours)
+    yield parts(ours)
     yield faster("Second fit", ours["second_fit"], "myFM", myfm["seconds"], 5)
 
 
@@ -69,7 +64,7 @@ def sgd(bench: Bench) -> Rows:
     yield at_most(f"RMSE, {ours['steps']} epochs", rmse(split, ours), 0.843, against)
     yield faster("An epoch", ours["step"], "xLearn", xlearn["step"], 2)
     yield Row("Cold fit", duration(ours["seconds"]))
-    yield _parts(ours)
+    yield parts(ours)
 
 
 def als(bench: Bench) -> Rows:
@@ -84,9 +79,4 @@ def als(bench: Bench) -> Rows:
     yield at_most(f"RMSE, {ours['steps']} sweeps", rmse(split, ours), 0.850, against)
     yield faster("A sweep", ours["step"], "cmfrec", cmfrec["step"], 2)
     yield Row("Cold fit", duration(ours["seconds"]))
-    yield _parts(ours)
-
-
-def _parts(ours: Result) -> Row:
-    times = "; ".join(duration(ours[part]) for part in ("set_up", "compiling", "step"))
-    return Row("Of which set-up; compiling; each pass", times)
+    yield parts(ours)

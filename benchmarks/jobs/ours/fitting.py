@@ -1,4 +1,4 @@
-"""jaxfm's side. Importing and reading files are not timed; encoding and compiling are."""
+"""Fitting and predicting."""
 
 import time
 from functools import partial
@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
 import jaxfm
 from benchmarks.jobs.meters import peak_bytes, timed
-from benchmarks.split import Features, Split, spread, take
+from benchmarks.jobs.ours.inputs import as_input, fitter
+from benchmarks.split import Split, spread, take
 from jaxfm.solvers.gibbs import START_SWEEPS
 
 
@@ -24,12 +24,10 @@ def fit(
         levels: those of the intervals whose coverage to find.
         probes: the number of test rows whose draws to return.
         twice: also time a second fit.
-        options: for `jaxfm.fit`.
+        options: for `fitter`.
     """
-    train, test, ticks = _as_input(split.train), _as_input(split.test), []
-    if isinstance(train, pd.DataFrame):
-        options["categorical"] = [] if split.amounts else list(train.columns)
-    work = partial(jaxfm.fit, train, split.y, **options)
+    test, ticks = as_input(split.test), []
+    work = fitter(split, **options)
     fitted, seconds, compiling = timed(lambda: work(callback=lambda _: ticks.append(time.perf_counter())))
     step = float(np.median(np.diff(ticks)))
     starting = START_SWEEPS * isinstance(fitted.solver, jaxfm.Gibbs)  # These are inside the first step.
@@ -48,15 +46,19 @@ def fit(
         "rate": len(split.y_test) * fitted.n_draws / second.seconds,
     }
     for level in levels:
-        low, high = jaxfm.interval(fitted, test, level)
-        found[f"coverage {level}"] = np.mean((low <= split.y_test) & (split.y_test <= high))
+        found[f"coverage {level}"] = coverage(fitted, split, level)
     if probes:
-        draws = jaxfm.predict_draws(fitted, _as_input(take(split.test, spread(len(split.y_test), probes))))
+        draws = jaxfm.predict_draws(fitted, as_input(take(split.test, spread(len(split.y_test), probes))))
         found["draws"] = draws.reshape(fitted.chains, -1, draws.shape[1])
         found["sampling"] = ticks[-1] - ticks[-fitted.solver.draws - 1]
     if twice:
         found["second_fit"] = timed(partial(work, key=1)).seconds
     return found
+
+
+def coverage(fitted: jaxfm.Fitted, split: Split, level: float) -> float:
+    low, high = jaxfm.interval(fitted, as_input(split.test), level)
+    return float(np.mean((low <= split.y_test) & (split.y_test <= high)))
 
 
 def kernel(split: Split, model: jaxfm.FM, draws: int) -> dict[str, float]:
@@ -95,12 +97,16 @@ def nuts(split: Split, model: jaxfm.FM, seconds: float) -> dict[str, float]:
     return {"seconds": spent, "iterations": iterations, "leapfrog_steps": int(state.num_steps)}
 
 
+def matmul_peak() -> dict[str, float]:
+    """Floating-point operations a second in a large float32 product, at its best."""
+    matrix, product = jax.numpy.ones((2048, 2048), "f4"), jax.jit(jax.numpy.matmul)
+    return {
+        "flops": 2 * len(matrix) ** 3 / min(timed(lambda: product(matrix, matrix)).seconds for _ in range(8))
+    }
+
+
 def device() -> dict[str, str]:
     return {"name": jax.devices()[0].device_kind}
-
-
-def _as_input(X: Features) -> Any:
-    return pd.DataFrame(X) if isinstance(X, dict) else X
 
 
 def _for_numpyro(split: Split, model: jaxfm.FM) -> tuple[tuple[jaxfm.Rows, np.ndarray], dict[str, Any]]:
