@@ -33,8 +33,9 @@ def everything(bench: Bench) -> Rows:
 def history(bench: Bench) -> Rows:
     """MovieLens-1M, ids and history, rank 32, Gibbs.
 
-    myFM has relation blocks and prior groups. Its time is that of the first sweep at which its running average
-    reaches the target, without the time spent checking. If it stopped short, the ratio is a lower bound.
+    myFM has relation blocks and prior groups. Its time is that of the first sweep at which its running
+    average reaches the target, without the time spent checking. If it stopped short, the ratio is a lower
+    bound.
     """
     split, limit = shared.ml_1m(bench), bench.limit(sweeps.HISTORY_MYFM_SECONDS)
     ours = bench.fit(split, sweeps.HISTORY, model=FM(32), history=True)
@@ -54,8 +55,8 @@ def history(bench: Bench) -> Rows:
 def noise_columns(bench: Bench) -> Rows:
     """Ten columns of pure noise in each side table.
 
-    MovieLens-100K u1 at rank 10, with five numbers and five ids beside the real attributes. Each figure is the
-    mean of 2 keys.
+    MovieLens-100K u1 at rank 10, with five numbers and five ids beside the real attributes. Each figure is
+    the mean of 2 keys.
     """
     real = bench.load(datasets.ml_100k_described)
     without, noisy = (

@@ -69,8 +69,8 @@ def refit(bench: Bench) -> Rows:
 def students(bench: Bench) -> Rows:
     """ASSISTments' new students, predicting each answer and then updating.
 
-    A round predicts the next answer of every student, and then takes those answers in. Both figures are on the
-    answers that were reached within the time limit.
+    A round predicts the next answer of every student, and then takes those answers in. Both figures are on
+    the answers that were reached within the time limit.
     """
     split, limit = bench.load(datasets.assistments), bench.limit(sweeps.STUDENTS_SECONDS)
     ours = bench.ours("online", split=split, by="user_id", limit=limit, solver=bench.solver(sweeps.STUDENTS))

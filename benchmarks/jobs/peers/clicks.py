@@ -26,7 +26,7 @@ def xlearn_curve(
         os.dup2(printed.fileno(), 1)  # It reports its epochs nowhere else.
         seconds = time_of(model.fit, options, f"{folder}/model" if test else "none")
         printed.seek(0)
-        epochs = np.array(re.findall(r"%.*\]\s+\d+\s+\S+\s+(\S+)\s+([\d.]+)", printed.read()), float)
+        epochs = np.array(re.findall(r"(?m)%.* \d+ +\S+ +(\S+) +([\d.]+)$", printed.read()), float)
         found = {"seconds": seconds, "losses": epochs[:, 0].tolist(), "step": float(np.median(epochs[:, 1]))}
         if test:
             model.setTest(str(test))
