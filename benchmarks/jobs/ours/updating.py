@@ -30,8 +30,8 @@ def updated(
         return jaxfm.update(model, take(split.train, rows), split.y[rows])
 
     models = {"before": fitted, "at once": update(fitted, stage > 0)}
-    if stage.max() > 1:
-        models["in stages"] = reduce(update, (stage == at for at in np.unique(stage)[1:]), fitted)
+    stages = [stage == at for at in np.unique(stage)[1:]]
+    models["in stages"] = reduce(update, stages, fitted) if len(stages) > 1 else models["at once"]
     found = {name: jaxfm.predict(model, test) for name, model in models.items()}
     if level:
         found["coverage"] = coverage(fitted, split, level)
