@@ -35,6 +35,7 @@ STUDENTS = Gibbs(warmup=15, draws=40)
 
 RANKING_SGD = SGD(epochs=6)  # chosen on each user's second-to-last item
 
+# torchfm's network, as BARS publishes it, and ours where speed is compared. For accuracy ours is the default.
 NETWORK = {"hidden": (400, 400, 400), "dropout": 0.2}
 CIN = (64,)
 BATCH = 4096
@@ -46,9 +47,9 @@ CLICKS_FFM = SGD(epochs=3)
 STREAMING = SGD(epochs=1)
 
 # Time limits in seconds, or None. A row says so if its limit was hit.
-HISTORY_MYFM_SECONDS: float | None = None
-STUDENTS_SECONDS: float | None = 90
-TORCHFM_SECONDS: float | None = None  # for each model
+HISTORY_MYFM_SECONDS: float | None = 400
+STUDENTS_SECONDS: float | None = 60
+TORCHFM_SECONDS: float | None = 120  # for each model
 
 
 def model(name: str, rank: int) -> Any:

@@ -25,7 +25,9 @@ def frappe_models(bench: Bench) -> Rows:
     """
     split = bench.load(datasets.frappe_validated)
     for name, target in FRAPPE_AUC.items():
-        ours = bench.fit(split, sweeps.FRAPPE_MODELS[name], model=sweeps.model(name, RANK), fields=True)
+        ours = bench.fit(
+            split, sweeps.FRAPPE_MODELS[name], model=getattr(jaxfm, name)(rank=RANK), fields=True
+        )
         value = _frappe_aucs(bench)[name] = auc(split, ours)
         against = peer_time = ""
         if name not in CINS:
@@ -42,7 +44,7 @@ def frappe_models(bench: Bench) -> Rows:
 def frappe_torch(bench: Bench) -> Rows:
     """Frappe, test AUC at rank 10, against torchfm.
 
-    It has jaxfm's network, with batch normalisation, and is trained by Adam at 0.001 with a tenfold cut on a
+    It has a 3 × 400 network with batch normalisation, and is trained by Adam at 0.001 with a tenfold cut on a
     plateau, stopping on the validation file. jaxfm's figures are those of `frappe-models`, if it ran before.
     """
     split, limit = bench.load(datasets.frappe_validated), bench.limit(sweeps.TORCHFM_SECONDS)

@@ -42,9 +42,13 @@ def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[
         head[place] = place % slots
         head = np.maximum.accumulate(head.reshape(chunks, slots), axis=1)
     index, value = np.zeros((chunks, slots, width), np.int32), np.zeros((chunks, slots, width), np.float32)
-    is_full = head is None and matrix.nnz == width * len(lengths)
-    cells = slice(matrix.nnz) if is_full else spread(place * width, lengths)
-    index.reshape(-1)[cells], value.reshape(-1)[cells] = matrix.indices, matrix.data
+    is_even = head is None and matrix.nnz == longest * len(lengths)
+    cells = None if is_even else spread(place * width, lengths)
+    for whole, entries in ((index, matrix.indices), (value, matrix.data)):
+        if is_even:
+            whole.reshape(-1, width)[: len(lengths), :longest] = entries.reshape(-1, longest)
+        else:
+            whole.reshape(-1)[cells] = entries
     return Packed(Rows(index, value), head), place  # type: ignore[arg-type]
 
 

@@ -1,5 +1,7 @@
 """Row-wise updates: an optimiser sees only the features that a batch touches."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -87,26 +89,30 @@ def find_touched(
     """Each batch's distinct features, and its rows with indexes into those."""
     n_batches, spare = len(weight), padded_features(len(mass)) - 1
     cells = rows.index[0].size
-    features, masses, local = [], [], np.empty((n_batches, cells), np.int32)
-    # A few batches at a time, which keeps the sort in cache.
-    for some in np.array_split(np.arange(n_batches), min(n_batches * cells // 2**17 + 1, n_batches)):
+    local = np.empty((n_batches, cells), np.int32)
+
+    def of_batches(some: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         value = rows.value[some]
         # Sorting (feature, cell) as one integer is several times faster than an argsort.
-        keys = np.where(value != 0, rows.index[some], spare).reshape(len(some), -1).astype(np.int64) << 32
+        keys = np.where(value != 0, rows.index[some], spare).reshape(-1, cells).astype(np.int64) << 32
         keys |= np.arange(keys.size).reshape(keys.shape)
         keys.sort(axis=1)
         ordered, cell = (keys >> 32).astype(np.int32), keys.astype(np.int32)
         is_first = np.diff(ordered, axis=1, prepend=np.int32(-1)) != 0
         place = np.cumsum(is_first, axis=1, dtype=np.int32) - 1
-        local[some[0] : some[-1] + 1].reshape(-1)[cell] = place
+        local[some].reshape(-1)[cell] = place
         each = (value**2 * weight[some, :, None]).reshape(-1)[cell.ravel()]
-        ends = np.cumsum(place[:, -1] + 1)[:-1]
-        features += np.split(ordered[is_first], ends)
-        masses += np.split(np.add.reduceat(each, np.flatnonzero(is_first)), ends)
-    shape = n_batches, round_up(max(map(len, features)), steps=8)
-    is_used = np.arange(shape[1]) < np.array(list(map(len, features)))[:, None]
+        return ordered[is_first], np.add.reduceat(each, np.flatnonzero(is_first)), place[:, -1] + 1
+
+    # A few batches at a time keep the sort in cache, and NumPy lets threads run side by side.
+    step = max(2**17 // cells, 1)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        parts = pool.map(of_batches, (slice(first, first + step) for first in range(0, n_batches, step)))
+        features, masses, sizes = map(np.concatenate, zip(*parts, strict=True))
+    shape = n_batches, round_up(sizes.max(), steps=8)
+    is_used = np.arange(shape[1]) < sizes[:, None]
     feature, own = np.full(shape, spare, np.int32), np.zeros(shape, np.float32)
-    feature[is_used], own[is_used] = np.concatenate(features), np.concatenate(masses)
+    feature[is_used], own[is_used] = features, masses
     share = own / np.maximum(mass.take(feature, mode="clip"), 1e-30)
     touched = Touched._make((feature, fields.take(feature, mode="clip").astype(np.int32), own, share))
     return Rows._make((local.reshape(rows.index.shape), rows.value)), touched
