@@ -17,8 +17,10 @@ _NAMES = {
     "models.fm": ("FM", "FMParams", "Prior"),
     "models.polynomial": ("from_polynomial", "to_polynomial"),
     "solvers": ("ALS", "Gibbs", "NUTS", "SGD"),
+    "solvers.l2": ("L2",),
     "tasks": ("Binary", "Ordinal", "Ranking", "Regression"),
     "workflow.diagnose": ("diagnose",),
+    "workflow.export": ("to_params",),
     "workflow.fit": ("fit",),
     "workflow.fitted": ("Fitted",),
     "workflow.outside": ("from_params",),
@@ -60,11 +62,13 @@ if TYPE_CHECKING:
     from jaxfm.solvers import NUTS as NUTS
     from jaxfm.solvers import SGD as SGD
     from jaxfm.solvers import Gibbs as Gibbs
+    from jaxfm.solvers.l2 import L2 as L2
     from jaxfm.tasks import Binary as Binary
     from jaxfm.tasks import Ordinal as Ordinal
     from jaxfm.tasks import Ranking as Ranking
     from jaxfm.tasks import Regression as Regression
     from jaxfm.workflow.diagnose import diagnose as diagnose
+    from jaxfm.workflow.export import to_params as to_params
     from jaxfm.workflow.fit import fit as fit
     from jaxfm.workflow.fitted import Fitted as Fitted
     from jaxfm.workflow.interactions import interactions as interactions

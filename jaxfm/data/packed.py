@@ -28,7 +28,8 @@ def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[
     """Pack `matrix` into chunks of about `slots` rows. Also returns each row's place among all slots."""
     lengths = np.diff(matrix.indptr)
     longest, typical = int(lengths.max(initial=1)), matrix.nnz / max(len(lengths), 1)
-    if longest <= 1.5 * typical + 2 or longest * len(lengths) <= 2**14:
+    # A chunk of one slot is asked to hold one row alone, which is worth much more padding.
+    if longest <= 1.5 * typical + 2 or longest * len(lengths) <= (2**26 if slots == 1 else 2**14):
         width, head = round_up(longest, steps=2 * steps), None
         place = np.arange(len(lengths))
         chunks = round_up(-(-len(lengths) // slots), steps=steps)

@@ -14,7 +14,7 @@ from jaxfm.checks import check_whole
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import implicit, penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
-from jaxfm.solvers.penalty import L2, Penalty, Usage
+from jaxfm.solvers.penalty import Penalty, Setting, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
 from jaxfm.solvers.sweep import Block, Cache, Training
 from jaxfm.tasks import Binary, Regression
@@ -29,11 +29,11 @@ class ALS:
 
     Attributes:
         sweeps: passes over the features.
-        l2: one penalty, a list or dict with one for each field, or None to learn it.
+        l2: one penalty, a list or dict with one for each field, an `L2`, or None to learn it.
     """
 
     sweeps: int = 25
-    l2: L2 = None
+    l2: Setting = None
 
     def __post_init__(self) -> None:
         check_whole(self, sweeps=1)
@@ -52,6 +52,7 @@ class ALS:
     def prepare(self, problem: Problem) -> Run:
         if problem.choices:
             return implicit.prepare(problem, self.l2)
+        problem = penalty.as_penalised(problem, self.l2)
         model, params, usage = problem.model, problem.first_params(), penalty.usage(problem)
         data = Data(sweep.lay_out(problem)[0], usage, side.lay_out(problem, len(params.linear)))
         task = problem.task if isinstance(problem.task, Binary) else Regression()
@@ -103,6 +104,9 @@ def step(
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope
     shift = (weight * -slope).sum() / usage.total_weight if model.bias else 0
+    if model.bias and prior.bias is not None:
+        pull = prior.bias / usage.total_weight
+        objective, shift = objective + pull * params.bias**2, (shift - pull * params.bias) / (1 + pull)
     working = jnp.stack([target - shift, weight], axis=1)
 
     def solve(block: Block, carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:

@@ -95,8 +95,10 @@ def _shard(
         row_weight = (
             weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
         )
-        rows, touched = rowwise.find_touched(packed.rows, row_weight, problem.mass, problem.fields)
-        packed = packed._replace(rows=rows)
+        value = packed.rows.value
+        counted = packed.rows._replace(value=np.sign(value)) if problem.mass_is_count else packed.rows
+        rows, touched = rowwise.find_touched(counted, row_weight, problem.mass, problem.fields)
+        packed = packed._replace(rows=rows._replace(value=value))
     return (
         Shard._make((Batch._make((packed, y, weight, touched, None)), np.int32(n_batches))),
         place,

@@ -41,11 +41,14 @@ class Gibbs(Sampler):
         max_bytes: the memory for kept draws. More than fit are thinned.
         thin: sweeps in a step. By default it is 1, but 3 if a binary label is under 2% of the rows, and up
             to 5 on data so small that sweeps are nearly free.
+        extra_start: whether the sweeps that start a chain come on top of `warmup`. If not, they are its
+            first steps, so that every step is `thin` sweeps.
     """
 
     warmup: int = 50
     draws: int = 200
     thin: int | None = None
+    extra_start: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,7 +67,7 @@ class Gibbs(Sampler):
             problem = _with_weights_as_copies(problem)
         data, model, task = make_data(problem), problem.model, type(problem.task)
         sweeps = self.thin or max(_free_sweeps(problem), RARE_SWEEPS * _has_rare_label(problem))
-        advance = partial(_repeat, partial(step, model, task), sweeps)
+        advance = partial(_repeat, partial(step, model, task), sweeps, START_SWEEPS * self.extra_start)
         return Run(partial(init, problem, data), advance, data, partial(as_draw, task))
 
 
@@ -335,10 +338,10 @@ def _id_weights(state: State, data: Data) -> Float[Array, " #slots"]:
 
 
 def _repeat(
-    sweep_once: Callable, sweeps: int, key: PRNGKeyArray, state: State, data: Data
+    sweep_once: Callable, sweeps: int, starting: int, key: PRNGKeyArray, state: State, data: Data
 ) -> tuple[State, Figures]:
     """One step. A chain's first step also takes the sweeps that start it."""
-    for number in range(sweeps + max(START_SWEEPS - int(state.sweeps), 0)):
+    for number in range(sweeps + max(starting - int(state.sweeps), 0)):
         state, figures = sweep_once(derive_key(key, number), state, data)
     return state, figures
 

@@ -21,7 +21,7 @@ from scipy.sparse import csr_array
 from jaxfm.models.fm import FMParams, dot, take
 from jaxfm.solvers import penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import matmul
-from jaxfm.solvers.penalty import L2, Penalty, Usage
+from jaxfm.solvers.penalty import Penalty, Setting, Usage
 from jaxfm.solvers.plan import Plan, Tiles
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.tasks.ranking import confidence
@@ -46,7 +46,7 @@ class State(NamedTuple):
     side: side_penalty.SideFit | None
 
 
-def prepare(problem: Problem, l2: L2) -> Run:
+def prepare(problem: Problem, l2: Setting) -> Run:
     pairs, model = _distinct_pairs(problem), problem.model
     usage, params = penalty.usage(pairs), pairs.first_params()
     sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)

@@ -8,9 +8,9 @@ posterior variance, the expected deviance gains a term that is itself a penalty:
 where n_j = Σ weight · x². Both variances are estimated from the weights themselves, so no rows are held out.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import NamedTuple
 
 import jax
@@ -23,16 +23,17 @@ from jaxfm.data.table import match_names
 from jaxfm.models import DeepFM, DeepFMParams, FFMParams, XDeepFM, XDeepFMParams
 from jaxfm.models.core import score_chunk
 from jaxfm.models.fm import FMParams, look_up, take
+from jaxfm.solvers.l2 import L2, ByField, is_penalty
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import as_table
-from jaxfm.tasks import Pointwise, Ranking, Regression, Task
+from jaxfm.tasks import Ordinal, Pointwise, Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
 _SAMPLE = 2**15
 # A network can memorise rows through large embeddings, which the argument above knows nothing of.
 _MOST_FOR_A_NETWORK = 0.075
-L2 = float | Sequence[float] | Mapping[Hashable, float] | None
+Setting = ByField | L2 | None
 
 
 class Penalty(NamedTuple):
@@ -43,6 +44,7 @@ class Penalty(NamedTuple):
     prior_variance: Float[Array, "fields k"]
     least_variance: Float[Array, "fields k"]  # keeps an unused factor able to grow
     dispersion: Float[Array, ""]
+    bias: Float[Array, ""] | None = None
 
     def of(self, fields: Int[Array, " n"], mass: Float[Array, " n"]) -> Float[Array, "n k"]:
         return self.flat[fields] + mass[:, None] * self.per_row[fields]
@@ -77,11 +79,14 @@ class Usage(NamedTuple):
 
 def check_l2(solver: object) -> None:
     l2 = solver.l2  # type: ignore[attr-defined]
-    values = np.ravel(np.array(list(l2.values()) if isinstance(l2, Mapping) else l2, object))
-    if l2 is not None and not all(isinstance(value, Real) and 0 <= float(value) < 1e30 for value in values):
+    if not (l2 is None or isinstance(l2, L2) or is_penalty(l2)):
         raise ValueError(
             f"{type(solver).__name__}(l2=) must be a number from 0, one for each field, or None, not {l2!r}."
         )
+
+
+def as_penalised(problem: Problem, l2: Setting) -> Problem:
+    return replace(problem, mass_is_count=True) if isinstance(l2, L2) and l2.per_row else problem
 
 
 def usage(problem: Problem) -> Usage:
@@ -106,7 +111,7 @@ def first_penalty(
     problem: Problem,
     task: Task,
     usage: Usage,
-    l2: L2,
+    l2: Setting,
     lenience: tuple[float, float] = (1, 1),
     centre: Float[Array, "features k"] | None = None,
 ) -> Penalty:
@@ -124,12 +129,15 @@ def first_penalty(
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
     if isinstance(problem.model, DeepFM | XDeepFM):
         variance[:, 1:], dispersion = variance[:, 1:].clip(max=_MOST_FOR_A_NETWORK), np.float32(1)
+    least = by_weight(1e-5, 0.15 * usual)
+    if isinstance(l2, L2):
+        return Penalty(
+            *jax.device_put((*_tables(l2, problem), variance, least, dispersion, _bias(l2, problem)))
+        )
     flat = (
         dispersion / variance if l2 is None else _read_l2(l2, problem.field_names)[:, None] * by_weight(1, 1)
     )
-    first = Penalty(
-        *jax.device_put((flat, 0 * variance, variance, by_weight(1e-5, 0.15 * usual), dispersion))
-    )
+    first = Penalty(*jax.device_put((flat, 0 * variance, variance, least, dispersion)))
     if l2 is not None or not problem.is_warm or isinstance(task, Ranking):
         return first
     some = slice(None, None, len(problem.y) * problem.width // 2**18 + len(problem.y) // 2**14 + 1)
@@ -279,7 +287,22 @@ def _settle(
     )
 
 
-def _read_l2(l2: L2, every: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
+def _tables(l2: L2, problem: Problem) -> tuple[Float[np.ndarray, "fields k"], Float[np.ndarray, "fields k"]]:
+    """The flat penalty, and the one for each row."""
+    if isinstance(problem.task, Ranking):
+        raise ValueError("A ranking takes plain numbers for l2, not L2().")
+    linear, factors = (_read_l2(part, problem.field_names) for part in (l2.linear, l2.factors))
+    table = np.column_stack([linear] + [factors] * problem.width)
+    return (0 * table, table) if l2.per_row else (table, 0 * table)
+
+
+def _bias(l2: L2, problem: Problem) -> np.float32 | None:
+    if l2.bias and isinstance(problem.task, Ordinal):
+        raise ValueError("Ordinal has cut points in place of a bias, so L2(bias=) must be 0.")
+    return np.float32(l2.bias * (problem.total_weight if l2.per_row else 1)) if l2.bias else None
+
+
+def _read_l2(l2: ByField, every: tuple[str, ...]) -> Float[np.ndarray, " fields"]:
     names = tuple(dict.fromkeys(every))
     if isinstance(l2, Mapping):
         named = dict(zip(match_names(l2, names, "which l2 names"), l2.values(), strict=True))

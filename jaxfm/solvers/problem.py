@@ -70,6 +70,7 @@ class Problem:
     groups: Int[np.ndarray, " rows"] | None = None  # of `Ranking(group=)`
     model_fields: Fields | None = None
     stream: Streamed | None = None
+    mass_is_count: bool = False  # for a penalty that counts a feature's rows, whatever its values
 
     @property
     def n_fields(self) -> int:
@@ -141,6 +142,8 @@ class Problem:
     @cached_property
     def mass(self) -> Float[np.ndarray, " features"]:
         """Σ weight · x² for each feature."""
+        if self.mass_is_count:
+            return self.counts
         if self.stream:
             return self.stream.mass
         return self.counts if (self.matrix.data == 1).all() else sum_columns(self.matrix, self.weight, 2)

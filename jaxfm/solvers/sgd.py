@@ -23,7 +23,7 @@ from jaxfm.models.deep import Dropout
 from jaxfm.models.fm import FM, Pool, join, look_up, pool_table, take, total
 from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.batching import Batch, Shard, Spilled
-from jaxfm.solvers.penalty import L2, Penalty, Usage
+from jaxfm.solvers.penalty import Penalty, Setting, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, derive_key, filled
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task, ordinal, plain
 from jaxfm.tasks.ranking import confidence
@@ -37,7 +37,7 @@ class SGD:
         optimizer: any optax optimiser; by default AdaGrad on each batch's features, and Adam on a network.
         epochs: passes over the rows.
         batch_size: rows in a step; by default about a 200th of them, from 16 to 4,096.
-        l2: one penalty, a list or dict with one for each field, or None to learn it.
+        l2: one penalty, a list or dict with one for each field, an `L2`, or None to learn it.
         patience: with `validation`, stop after this many epochs without a gain, and keep the best.
             None runs every epoch and keeps the last.
         rowwise: apply `optimizer` to each batch's features alone. That is much faster on large tables,
@@ -49,7 +49,7 @@ class SGD:
     optimizer: optax.GradientTransformation | None = None
     epochs: int = 30
     batch_size: int | None = None
-    l2: L2 = None
+    l2: Setting = None
     patience: int | None = 3
     rowwise: bool = False
     cut: float = 0.3
@@ -82,6 +82,7 @@ class SGD:
 
     def prepare(self, problem: Problem) -> Run:
         problem, task = _by_model_fields(problem), plain(problem.task)
+        problem = penalty.as_penalised(problem, self.l2)
         if problem.choices:
             problem = replace(problem, weight=problem.weight * confidence(problem.y))
         arguments = problem, self._batch_size(problem), self.rowwise or self.optimizer is None
@@ -243,6 +244,8 @@ def _descend(
             )
         else:
             size = state.penalty.size(params, usage.fields, usage.mass, centre) / data.n_batches
+        if state.penalty.bias is not None:
+            size += state.penalty.bias * params.bias**2 * batch.weight.sum() / usage.total_weight
         return (deviance + size) / (2 * data.batch_weight), jnp.stack([deviance, curvature])
 
     def descend(number: Int[Array, ""], carry: tuple[tuple[Any, Any], Array, Any]) -> tuple:

@@ -25,10 +25,12 @@ class Regression:
         noise_by: id columns whose ids each get a factor of their own on the noise precision.
         clip: bounds `(low, high)` on predictions, True for the training range, or False. By default only
             grades, such as star ratings, are clipped: at most 12 values, with ten times as many rows.
+        standardise: False fits the target as it is, so that penalties, priors and weights are in its units.
     """
 
     noise_by: Hashable | Iterable[Hashable] = ()
     clip: bool | tuple[float, float] | None = None
+    standardise: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "noise_by", column_tuple(self.noise_by))
@@ -44,6 +46,8 @@ class Regression:
         scale = largest * float(np.average(((values - shift) / (largest or 1)) ** 2, weights=weight)) ** 0.5
         if centre and values.min() == values.max():
             shift, scale = float(values[0]), 1e-6 * abs(float(values[0]))
+        if not self.standardise:
+            shift, scale = 0.0, 1.0
         clip = self.clip
         if clip is None:
             clip = 2 <= len(pc.unique(y)) <= min(_MOST_GRADES, float(weight.sum()) / 10)

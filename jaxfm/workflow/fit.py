@@ -1,6 +1,7 @@
 """The one verb."""
 
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -49,6 +50,7 @@ def fit(
     start: Fitted | Params | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
+    watch: Callable[[Fitted], Any] | None = None,
 ) -> Fitted:
     """Fit a factorization machine. With nothing set, it is a Bayesian one, sampled by `Gibbs`.
 
@@ -67,6 +69,7 @@ def fit(
         start: an earlier fit to go on from, or weights to begin with.
         progress: whether to show a bar; by default, in a terminal or a notebook.
         callback: called with the figures of each sweep or epoch, as a dict.
+        watch: called after each sweep or epoch with a `Fitted` of that one draw or estimate.
 
     Example:
         >>> table = {"user": ["ann", "bo", "ann"], "film": ["up", "up", "jaws"], "stars": [5, 3, 1]}
@@ -77,7 +80,7 @@ def fit(
     validation = (
         (validation, None) if is_table(validation) or isinstance(validation, Labelled) else validation
     )
-    check_values(model, task, solver, validation, callback)
+    check_values(model, task, solver, validation, callback, watch)
     key = read_key(key)
     request = Request(model, task, solver, categorical, columns, fields, validation is not None)
     with nullcontext(prepare(X, y, weights, request)) as (problem, blank, spared):
@@ -88,8 +91,13 @@ def fit(
         def as_fitted(draws: Draw) -> Fitted:
             return replace(blank, draws=jax.device_put(_with_late_ids(replace(blank, draws=draws), key)))
 
+        def show(draw: Draw) -> Any:
+            return watch and watch(as_fitted(jax.tree.map(lambda part: part[None], draw)))
+
         judge = judge_of(blank, problem, as_fitted, validation, spared)
-        outcome = _solve(solver, problem, key, resumed, blank.units, judge, progress, callback)
+        outcome = _solve(
+            solver, problem, key, resumed, blank.units, judge, progress, callback, watch and show
+        )
     fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, ending=outcome.ending)
     return replace(fitted, probes=_some_rows(problem.matrix)) if fitted.is_posterior else fitted
 
@@ -103,6 +111,7 @@ def _solve(
     judge: Judge | None,
     progress: bool | None,
     callback: Callback | None,
+    watch: Callable[[Draw], Any] | None,
 ) -> Outcome:
     if progress is None:
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
@@ -121,6 +130,7 @@ def _solve(
         judge=judge,
         progress=progress,
         callback=callback,
+        watch=watch,
     )
 
 

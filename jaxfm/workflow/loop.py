@@ -51,6 +51,7 @@ def drive(
     judge: Judge | None,
     progress: bool,
     callback: Callback | None,
+    watch: Callable[[Draw], Any] | None = None,
 ) -> Outcome:
     """Run every chain of `solver`.
 
@@ -80,7 +81,7 @@ def drive(
                 if not all(map(math.isfinite, losses.values())):
                     raise FloatingPointError(solver.explain_divergence(step))
                 is_kept = step in sampled or step == last
-                if judge or is_kept:
+                if judge or watch or is_kept:
                     draw = without_padding(jax.device_get(run.draw(state)), len(problem.fields))
                 if judge:
                     losses[judge.name] = judge.measure(draw, step in sampled)
@@ -94,6 +95,8 @@ def drive(
                 )
                 bar.set_postfix(losses, refresh=False)
                 bar.update()
+                if watch:
+                    watch(draw)
                 if callback:
                     callback(dict(records[-1]))
                 if patience and step > best[1] and not (run.is_settling and run.is_settling(before, state)):

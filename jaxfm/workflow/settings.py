@@ -17,7 +17,9 @@ from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
 from jaxfm.tasks.target import distinct, refuse_one_label
 
 
-def check_values(model: Any, task: Any, solver: Any, validation: Any, callback: Any) -> None:
+def check_values(
+    model: Any, task: Any, solver: Any, validation: Any, callback: Any, watch: Any = None
+) -> None:
     for name, value, kinds in (
         ("model", model, get_args(Model)),
         ("task", task, get_args(Task)),
@@ -34,6 +36,8 @@ def check_values(model: Any, task: Any, solver: Any, validation: Any, callback: 
         )
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise TypeError("validation must be a pair (X, y), where y may name a column.")
+    if watch is not None and (isinstance(solver, NUTS) or not callable(watch)):
+        raise TypeError("watch must be a function of one Fitted, and needs Gibbs, ALS or SGD.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of one dict, not {callback!r}.")
 

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,6 +21,7 @@ from jaxfm.models.core import blank_params, with_tables
 from jaxfm.models.fields import Fields
 from jaxfm.models.fm import FM, FMParams, Prior
 from jaxfm.solvers import Solver
+from jaxfm.solvers.l2 import L2
 from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Task
 from jaxfm.tasks.target import Target
@@ -130,6 +131,8 @@ def load(path: str | os.PathLike[str]) -> Fitted:
 def _settings(value: Any) -> dict[str, Any]:
     """A task's or solver's settings. An optimiser is code, so it is left out."""
     own = {field.name: getattr(value, field.name) for field in fields(value) if field.name != "optimizer"}
+    if isinstance(own.get("l2"), L2):
+        return {"kind": type(value).__name__, "settings": own | {"l2": None}, "L2": asdict(own["l2"])}
     return {"kind": type(value).__name__, "settings": own}
 
 
@@ -142,6 +145,8 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     task, solver = (
         part and _KINDS[part["kind"]](**part["settings"]) for part in (meta["task"], meta["solver"])
     )
+    if solver and "L2" in meta["solver"]:
+        solver = replace(solver, l2=L2(**meta["solver"]["L2"]))
     units: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in meta["units"].items()
     }
