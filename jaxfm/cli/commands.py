@@ -9,6 +9,7 @@ import jaxfm
 from jaxfm.cli import output
 from jaxfm.cli.fitting import fit
 from jaxfm.cli.inspection import inspect
+from jaxfm.cli.libfm.flags import libfm
 from jaxfm.cli.options import (
     INPUT,
     OUTPUT,
@@ -131,4 +132,5 @@ def evaluate(
 
 command.add_command(fit)
 command.add_command(inspect)
+command.add_command(libfm)
 command.add_command(recommend)

@@ -16,16 +16,16 @@ import click
 Figures = Mapping[str, float]
 
 
-def check_destination(out: Path, inputs: Iterable[Path | None]) -> None:
+def check_destination(out: Path, inputs: Iterable[Path | None], flag: str = "--out") -> None:
     """Refuse, before any work, an output that cannot be written or that would replace an input."""
     if out.exists() and any(path and out.samefile(path) for path in inputs):
-        raise click.UsageError(f"--out {out} is also an input file")
+        raise click.UsageError(f"{flag} {out} is also an input file")
     if is_stream(out):
         return
     try:
         tempfile.TemporaryFile(dir=out.resolve().parent).close()
     except OSError as error:
-        raise click.UsageError(f"--out {out} cannot be written: {error.strerror}") from None
+        raise click.UsageError(f"{flag} {out} cannot be written: {error.strerror}") from None
 
 
 def say(text: str, err: bool = False) -> None:
@@ -57,7 +57,11 @@ def write_columns(columns: Mapping[str, Iterable[Any]], out: Path | None) -> Non
     quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
     csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
     lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
-    content = "\n".join([header.getvalue(), *lines, ""]).encode()
+    write_whole("\n".join([header.getvalue(), *lines, ""]).encode(), out)
+
+
+def write_whole(content: bytes, out: Path | None) -> None:
+    """Replace a file only by a whole one. None is standard output."""
     if out is None:
         click.echo(content, nl=False)
     elif is_stream(out):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.packed import Packed, in_slots, round_up
+from jaxfm.data.rows import Rows
 from jaxfm.io.prefetch import prefetched
 from jaxfm.solvers import choices, rowwise
 from jaxfm.solvers.problem import Problem
@@ -96,7 +97,7 @@ def _shard(
             weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
         )
         value = packed.rows.value
-        counted = packed.rows._replace(value=np.sign(value)) if problem.mass_is_count else packed.rows
+        counted = Rows._make((packed.rows.index, np.sign(value))) if problem.mass_is_count else packed.rows
         rows, touched = rowwise.find_touched(counted, row_weight, problem.mass, problem.fields)
         packed = packed._replace(rows=rows._replace(value=value))
     return (
