@@ -2,7 +2,16 @@
 
 from jaxfm.io.fields import ColumnFields
 from jaxfm.io.formats import Stream, read
+from jaxfm.io.libfm_model import read_libfm_model, write_libfm_model
 from jaxfm.io.libsvm import Labelled
 from jaxfm.io.prefetch import prefetched
 
-__all__ = ["ColumnFields", "Labelled", "Stream", "prefetched", "read"]
+__all__ = [
+    "ColumnFields",
+    "Labelled",
+    "Stream",
+    "prefetched",
+    "read",
+    "read_libfm_model",
+    "write_libfm_model",
+]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.data.packed import Packed, in_slots, round_up
+from jaxfm.data.rows import Rows
 from jaxfm.io import prefetched
 from jaxfm.solvers import choices, rowwise
 from jaxfm.solvers.problem import Problem
@@ -95,8 +96,10 @@ def _shard(
         row_weight = (
             weight if packed.head is None else np.take_along_axis(weight, np.asarray(packed.head), axis=1)
         )
-        rows, touched = rowwise.find_touched(packed.rows, row_weight, problem.mass, problem.fields)
-        packed = packed._replace(rows=rows)
+        value = packed.rows.value
+        counted = Rows._make((packed.rows.index, np.sign(value))) if problem.mass_is_count else packed.rows
+        rows, touched = rowwise.find_touched(counted, row_weight, problem.mass, problem.fields)
+        packed = packed._replace(rows=rows._replace(value=value))
     return (
         Shard._make((Batch._make((packed, y, weight, touched, None)), np.int32(n_batches))),
         place,
