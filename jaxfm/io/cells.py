@@ -4,12 +4,13 @@ Columns are dictionary-encoded, so each distinct cell is looked at once.
 """
 
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfm.io.mistakes import CellMistake, quoted
+from jaxfm.io.mistakes import CellMistake, Mistake, quoted
 
 # These mean "no value" among numbers, dates and booleans. In a column of text they are text.
 MISSING_WORDS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "NaT", "\\N"]
@@ -30,7 +31,8 @@ OTHER_DATES = {
 }
 # The order of day and month cannot be known.
 AMBIGUOUS_DATE = r"(\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)( .*)?"
-
+ANY_DATE = "|".join([ISO_DATE, ISO_DATE_WITH_ZONE, *OTHER_DATES, AMBIGUOUS_DATE])
+DATE_FIX = "Write dates as 2024-01-31"
 
 _NUMBERS = (pa.int64(), pa.float64())
 
@@ -51,9 +53,43 @@ class Typist:
         self.types: dict[str, pa.DataType] = dict.fromkeys(text, pa.string())
         self.mark, self.thousands, self.separator = decimal, decimal is not None, separator
         self.had_missing_words: set[str] = set()
+        self.declared = set(text)
+        # For each column that began as text, and each type: by how many cells that type leads, and the
+        # mistake to raise if it is not behind at the end of the file.
+        self.leads: Counter[tuple[str, str]] = Counter()
+        self.strays: dict[tuple[str, str], Mistake] = {}
 
-    def typed(self, cells: pa.Table) -> pa.Table:
-        """Convert each column to the type that its cells have."""
+    def typed(self, cells: pa.Table, placed: Callable[[CellMistake], Mistake]) -> pa.Table:
+        """Convert each column to the type that its cells have. `placed` gives a mistake its line."""
+        try:
+            table = self._typed(cells)
+        except CellMistake as mistake:
+            raise placed(mistake) from None
+        for name in table.column_names:
+            if table[name].type == pa.string() and name not in self.declared:
+                column = _without_missing_words(table[name].dictionary_encode().combine_chunks())
+                self._tally(name, column, placed)
+        return table
+
+    def finish(self) -> None:
+        """Refuse a column that began with words but is mostly dates or numbers, as one chunk would be."""
+        for key, mistake in self.strays.items():
+            if self.leads[key] >= 0:
+                raise mistake
+
+    def _tally(self, name: str, column: pa.DictionaryArray, placed: Callable[[CellMistake], Mistake]) -> None:
+        mark = self.mark or "."
+        for kind, pattern in (("date", ANY_DATE), ("number", _any_amount(mark))):
+            fits = _matches(column.dictionary, pattern).take(column.indices)
+            self.leads[name, kind] += fits.true_count - fits.false_count
+            if fits.false_count and (name, kind) not in self.strays:
+                self.strays[name, kind] = placed(
+                    _stray_date(name, column, ANY_DATE)
+                    if kind == "date"
+                    else _stray_number(name, column, mark, self.thousands)
+                )
+
+    def _typed(self, cells: pa.Table) -> pa.Table:
         columns = {name: cells[name].dictionary_encode().combine_chunks() for name in cells.column_names}
         untyped = {
             name: _without_missing_words(column)
@@ -128,20 +164,32 @@ def _parse(
     if _all_match(cells, BOOLEAN):
         return pc.equal(pc.ascii_lower(cells), "true")
 
-    as_ids = f"if the column holds ids, pass text={[name]}"
-    had_dates = known is not None and pa.types.is_timestamp(known)
-    if (
-        had_dates
-        or _share(column, "|".join([ISO_DATE, ISO_DATE_WITH_ZONE, *OTHER_DATES, AMBIGUOUS_DATE])) >= 0.5
-    ):
-        return _parse_dates(name, column, f"Write dates as 2024-01-31 or, {as_ids}")
-    if known in _NUMBERS or _share(column, f"{number}|{WRITTEN_AMOUNT}") >= 0.5:
-        is_stray = pc.invert(_matches(cells, number))
-        first_stray = cells.filter(is_stray)[0].as_py()
-        has_marks = re.fullmatch(r"[-+]?[0-9][0-9.,'’\s]*", first_stray) and not thousands
-        fix = "Pass decimal='.' or decimal=','" if has_marks else "Correct it"
-        raise _mistake(name, column, is_stray, f"is not a plain number. {fix} or, {as_ids}")
+    if (known is not None and pa.types.is_timestamp(known)) or _share(column, ANY_DATE) >= 0.5:
+        return _parse_dates(name, column)
+    if known in _NUMBERS or _share(column, _any_amount(decimal)) >= 0.5:
+        raise _stray_number(name, column, decimal, thousands)
     return None
+
+
+def _any_amount(decimal: str) -> str:
+    return f"{number_pattern(decimal)}|{WRITTEN_AMOUNT}"
+
+
+def _as_ids(name: str) -> str:
+    return f"if the column holds ids, pass text={[name]}"
+
+
+def _stray_number(name: str, column: pa.DictionaryArray, decimal: str, thousands: bool) -> CellMistake:
+    cells = _without_thousands_marks(column.dictionary, decimal) if thousands else column.dictionary
+    is_stray = pc.invert(_matches(cells, number_pattern(decimal)))
+    has_marks = re.fullmatch(r"[-+]?[0-9][0-9.,'’\s]*", cells.filter(is_stray)[0].as_py()) and not thousands
+    fix = "Pass decimal='.' or decimal=','" if has_marks else "Correct it"
+    return _mistake(name, column, is_stray, f"is not a plain number. {fix} or, {_as_ids(name)}")
+
+
+def _stray_date(name: str, column: pa.DictionaryArray, pattern: str) -> CellMistake:
+    is_stray = pc.invert(_matches(column.dictionary, pattern))
+    return _mistake(name, column, is_stray, f"is not a clear date. {DATE_FIX} or, {_as_ids(name)}")
 
 
 def _without_thousands_marks(cells: pa.Array, decimal: str) -> pa.Array:
@@ -150,11 +198,11 @@ def _without_thousands_marks(cells: pa.Array, decimal: str) -> pa.Array:
     return pc.if_else(is_grouped, pc.replace_substring_regex(cells, mark, ""), cells)
 
 
-def _parse_dates(name: str, column: pa.DictionaryArray, fix: str) -> pa.Array:
+def _parse_dates(name: str, column: pa.DictionaryArray) -> pa.Array:
     cells = column.dictionary
     pattern = max([ISO_DATE, ISO_DATE_WITH_ZONE, *OTHER_DATES], key=lambda form: _share(column, form))
     if not _all_match(cells, pattern):
-        raise _mistake(name, column, pc.invert(_matches(cells, pattern)), f"is not a clear date. {fix}")
+        raise _stray_date(name, column, pattern)
 
     def convert(dates: pa.Array) -> pa.Array:
         if pattern in OTHER_DATES:
@@ -174,7 +222,8 @@ def _parse_dates(name: str, column: pa.DictionaryArray, fix: str) -> pa.Array:
                 good = middle
             except pa.ArrowInvalid:
                 bad = middle
-        raise _mistake(name, column, pc.equal(cells, cells[good]), f"is not a date. {fix}") from None
+        problem = f"is not a date. {DATE_FIX} or, {_as_ids(name)}"
+        raise _mistake(name, column, pc.equal(cells, cells[good]), problem) from None
 
 
 def _matches(cells: pa.Array, pattern: str) -> pa.Array:

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxfm.io.cells import Typist, number_pattern
+from jaxfm.io.limits import MAX_COLUMNS, MAX_LINE
 from jaxfm.io.mistakes import CellMistake, Mistake
 from jaxfm.io.names import find_column, select_columns
 from jaxfm.io.text import HEAD, Block, peek
@@ -55,6 +56,8 @@ def parse_delimited(
     if not sample:
         raise Mistake("the file has only empty cells")
     first = _first_below_title(sample) if find_title else sample[0]
+    if len(first.cells) > MAX_COLUMNS:
+        raise Mistake(f"the row has {len(first.cells):,} cells, and the limit is {MAX_COLUMNS:,}", first.line)
 
     typist, totals, count = None, _Totals(), 0
     last = None
@@ -73,17 +76,20 @@ def parse_delimited(
                 list(filter(text, names)) if callable(text) else [find_column(name, names) for name in text]
             )
             typist = Typist(kept, decimal, separator)
-        try:
-            table = typist.typed(cells)
-        except CellMistake as mistake:
-            row = next(itertools.islice(_rows(block, separator), mistake.row + has_header, None))
-            raise Mistake(str(mistake), row.line) from None
+        table = typist.typed(cells, functools.partial(_placed, block, separator, has_header))
         if len(table):
             totals.add(table)
             last = block
         yield table
+    if typist:
+        typist.finish()
     if last and totals.ends_in_total():
         raise Mistake("this is a row of totals. Remove it", max(row.line for row in _rows(last, separator)))
+
+
+def _placed(block: Block, separator: str, has_header: bool, mistake: CellMistake) -> Mistake:
+    row = next(itertools.islice(_rows(block, separator), mistake.row + has_header, None), None)
+    return Mistake(str(mistake), row.line if row else block.line)
 
 
 def _tidy_quotes(block: Block, separator: str) -> Block:
@@ -166,7 +172,7 @@ def _split(block: Block, separator: str, first: Row, rows_above: int) -> pa.Tabl
         table = pyarrow.csv.read_csv(
             pa.py_buffer((body + "\n").encode()),
             # With threads, pyarrow can still hold the Python handler when the interpreter exits.
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=4 * MAX_LINE),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
                 newlines_in_values=True,
@@ -178,7 +184,7 @@ def _split(block: Block, separator: str, first: Row, rows_above: int) -> pa.Tabl
         )
     except pa.ArrowInvalid as error:
         _check_rows(block, separator, first, rows_above)
-        raise Mistake(str(error)) from None
+        raise Mistake(str(error), block.line) from None
     # A quote left open in the last column swallows the rows below it without an error.
     if '"' in body and any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns):
         _check_rows(block, separator, first, rows_above)

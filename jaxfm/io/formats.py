@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from jaxfm.io.delimited import parse_delimited
 from jaxfm.io.libsvm import Labelled, parse_sparse, sparse_format, stacked
 from jaxfm.io.mistakes import Mistake
 from jaxfm.io.names import select_columns
+from jaxfm.io.parquet import parquet_tables
 from jaxfm.io.text import joined, peek, text_blocks
 
 Chunk: TypeAlias = pa.Table | Labelled
@@ -58,6 +58,10 @@ class Stream:
     def in_one_pass(self) -> Iterator[Chunk]:
         """The chunks without reading ahead: a CSV column may go from empty to any type, or int to float."""
         return self._chunks()
+
+    def map(self, function: Callable[[Any], Chunk]) -> "Stream":
+        """A stream of the function's result for each chunk of `in_one_pass`."""
+        return Stream(self.path, lambda: map(function, self._chunks()), is_typed=True)
 
     def __repr__(self) -> str:
         return f"Stream({str(self.path)!r})"
@@ -136,7 +140,8 @@ def read(  # type: ignore[misc]
     def chunks() -> Iterator[Chunk]:
         try:
             if format == "parquet":
-                yield from (select_columns(table, columns) for table in _parquet_tables(path, stream))
+                tables = parquet_tables(path, CHUNK_ROWS if stream else None)
+                yield from (select_columns(table, columns) for table in tables)
                 return
             with closing(text_blocks(path, encoding, skip or 0, CHUNK_CHARACTERS)) as source:
                 head, blocks = peek(source)
@@ -154,17 +159,3 @@ def read(  # type: ignore[misc]
         return Stream(path, chunks, is_typed=format == "parquet")
     parts = list(chunks())
     return stacked(parts) if isinstance(parts[0], Labelled) else parts[0]
-
-
-def _parquet_tables(path: Path, stream: bool) -> Iterator[pa.Table]:
-    with path.open("rb") as file:
-        try:
-            # Without a buffer, pyarrow reads a row group whole, and one may hold the entire file.
-            parquet = pq.ParquetFile(file, buffer_size=2**16 if stream else 0, pre_buffer=False)
-            in_parts = stream and parquet.metadata.num_rows
-            for part in parquet.iter_batches(CHUNK_ROWS, use_threads=False) if in_parts else [parquet.read()]:
-                # pandas stores the row numbers of a filtered frame under such a name.
-                index = [name for name in part.column_names if name.startswith("__index_level_")]
-                yield (pa.Table.from_batches([part]) if in_parts else part).drop_columns(index)
-        except (pa.ArrowException, OSError) as error:
-            raise Mistake(f"cannot be read as Parquet: {error}") from None

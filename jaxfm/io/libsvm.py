@@ -169,6 +169,8 @@ def _numbers(text: Octets, starts: Places, ends: Places, dtype: type) -> Shaped[
         tens = (text.take(starts) - zero) * (lengths == 2) if longest == 2 else units[:0]
         if max(units.max(initial=0), tens.max(initial=0)) < 10:
             return (10 * tens + units if longest == 2 else units).astype(dtype)
+    if dtype is np.int64 and (text[1:].take(starts) > ord(":")).any():  # pyarrow would read 0x1F as 31.
+        raise ValueError
     converted = _words(text, starts, ends).cast(pa.float64() if dtype is np.float64 else pa.uint64())
     numbers: np.ndarray = np.frombuffer(converted.buffers()[1], dtype, len(converted))[::2].copy()
     if not (np.isfinite(numbers).all() if dtype is np.float64 else numbers.view("u8").max() < 10**ID_DIGITS):

@@ -5,11 +5,13 @@ import itertools
 import unicodedata
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from jaxfm.io.limits import MAX_LINE
 from jaxfm.io.mistakes import Mistake
 
 HEAD = 100_000  # characters from which a file's format and layout are told
@@ -25,9 +27,10 @@ def text_blocks(path: Path, encoding: str, skip: int, size: int) -> Generator[Bl
     line, is_blank = skip + 1, True
     try:
         with _open(path, encoding) as file:
-            for _ in itertools.islice(file, skip):
-                pass
-            while text := file.read(size) + file.readline():
+            for number, text in zip(range(1, line), _lines(file), strict=False):
+                _check_last_line(text, number)
+            while text := file.read(size) + file.readline(MAX_LINE + 1):
+                _check_last_line(text, line)
                 text = text.removeprefix("\ufeff") if line == 1 else text
                 is_blank = is_blank and (not text or text.isspace())
                 yield Block(line, unicodedata.normalize("NFC", text))
@@ -69,10 +72,25 @@ def _open(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
     return open(path, encoding=encoding, errors=errors)
 
 
+def _lines(file: IO[str]) -> Iterator[str]:
+    """A line beyond the limit is cut, so that it is never held."""
+    return iter(partial(file.readline, MAX_LINE + 1), "")
+
+
+def _check_last_line(text: str, first_line: int) -> None:
+    """The lines above it lie within one block, which is shorter than the limit."""
+    end = len(text) - text.endswith("\n")
+    if end - (start := text.rfind("\n", 0, end) + 1) > MAX_LINE:
+        raise Mistake(
+            f"the line is longer than the limit of {MAX_LINE:,} characters",
+            first_line + text.count("\n", 0, start),
+        )
+
+
 def _undecodable_line(path: Path, encoding: str) -> int | None:
     """The decoder runs ahead of the lines that it hands out, so its error does not say."""
     try:
         with _open(path, encoding, "replace") as file:
-            return next((number for number, line in enumerate(file, start=1) if "\ufffd" in line), None)
+            return next((number for number, line in enumerate(_lines(file), 1) if "\ufffd" in line), None)
     except (UnicodeError, OSError, EOFError, zlib.error):
         return None

@@ -1,7 +1,6 @@
 """The model, task and solver of a fit: their defaults, and which go together."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -9,6 +8,7 @@ import jax
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxfm.io.limits import beyond_memory
 from jaxfm.models import FFM, FM, Model
 from jaxfm.models.core import blank_params
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver, implicit
@@ -108,10 +108,8 @@ def check_size(problem: Problem, solver: Solver | None) -> None:
     )
     matrices = 0 if isinstance(solver, SGD) or (fields and solver is None) else 24 * (problem.n_fields + 1)
     needed = 4 * (6 * (len(problem.fields) * k + network) + matrices * k**2)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**38
-    if needed > memory:
+    if excess := beyond_memory(needed):
         raise MemoryError(
-            f"Fitting {len(problem.fields):,} features at rank {model.rank:,} needs about "
-            f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. "
+            f"Fitting {len(problem.fields):,} features at rank {model.rank:,} {excess}. "
             f"Lower {type(model).__name__}(rank=), or use fewer features{' or fields' * bool(fields)}."
         )

@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import cell_text
 from jaxfm.data.encoder import from_state, to_state
 from jaxfm.data.lookup import Lookups
+from jaxfm.io.limits import beyond_memory
 from jaxfm.models import Model
 from jaxfm.models.core import blank_params, with_tables
 from jaxfm.models.fields import Fields
@@ -106,6 +107,8 @@ def load(path: str | os.PathLike[str]) -> Fitted:
             else "is not a jaxfm model: it is another kind of file"
         )
         raise ValueError(f"{path} {reason}.")
+    if excess := beyond_memory(os.path.getsize(path)):
+        raise MemoryError(f"Loading {path} {excess}. Fit it with a lower rank or fewer draws.")
     try:
         with safetensors.safe_open(path, "np") as file:
             if "jaxfm" not in (metadata := file.metadata() or {}):
