@@ -11,12 +11,14 @@ from jaxfm.cli.fitting import fit
 from jaxfm.cli.inspection import inspect
 from jaxfm.cli.options import (
     INPUT,
-    OUTPUT,
+    MODEL,
     exclude_option,
     json_option,
     k_option,
     quiet_option,
     reading_options,
+    results_option,
+    stream_option,
     target_option,
 )
 from jaxfm.cli.recommendation import recommend
@@ -25,7 +27,7 @@ from jaxfm.cli.recommendation import recommend
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(jaxfm.__version__, message="jaxfm %(version)s")
 def command() -> None:
-    """Fit factorization machines to CSV, TSV, Parquet and libsvm files, and predict with them.
+    """Fit factorization machines to CSV, TSV, Parquet, libsvm and libffm files, and predict with them.
 
     \b
     Examples:
@@ -46,6 +48,11 @@ def demo(quiet: bool, as_json: bool) -> None:
 
     Fits the default model and a model without interactions (rank 0) to the flights that left New York
     in January 2013, and prints their figures on a held-out fifth.
+
+    \b
+    Examples:
+      jaxfm demo
+      jaxfm demo --json
     """
     from jaxfm.cli.demo import flights
 
@@ -64,9 +71,9 @@ def demo(quiet: bool, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("model", type=INPUT)
+@click.argument("model", type=MODEL)
 @click.argument("file", type=INPUT)
-@click.option("--out", type=OUTPUT, help="Where to write the predictions.  [default: standard output]")
+@results_option("predictions")
 @click.option(
     "--interval",
     "level",
@@ -74,9 +81,10 @@ def demo(quiet: bool, as_json: bool) -> None:
     metavar="LEVEL",
     help="Add the columns low and high: the interval with this probability, such as 0.9.",
 )
+@stream_option("Read and write in chunks, so that FILE may be larger than memory.")
 @reading_options
 def predict(model: Path, file: Path, out: Path | None, level: float | None, **reading: Any) -> None:
-    """Write a prediction for each row of FILE, as CSV.
+    """Write a prediction for each row of FILE, or of standard input for -, as CSV.
 
     A binary model gives the probability of the label that the header names. An interval is for a
     new observation, or under a binary model for that probability. It needs a model from gibbs or nuts.
@@ -85,6 +93,7 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
     Examples:
       jaxfm predict model.safetensors new.csv --out predictions.csv
       jaxfm predict model.safetensors new.csv --interval 0.9
+      zcat log.csv.gz | jaxfm predict model.safetensors - --stream
     """
     from jaxfm.cli import inputs
     from jaxfm.data.arrow import cell_text
@@ -96,22 +105,31 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
     heading = "prediction"
     if isinstance(fitted.task, jaxfm.Binary) and fitted.labels:
         heading = f"P({fitted.target or 'label'}={cell_text(fitted.labels[1])})"
-    ends = {} if level is None else dict(zip(("low", "high"), jaxfm.interval(fitted, X, level), strict=True))
-    output.write_columns({heading: jaxfm.predict(fitted, X), **ends}, out)
+
+    def columns(rows: Any) -> dict[str, Any]:
+        ends = (
+            {}
+            if level is None
+            else dict(zip(("low", "high"), jaxfm.interval(fitted, rows, level), strict=True))
+        )
+        return {heading: jaxfm.predict(fitted, rows), **ends}
+
+    output.write_chunks(map(columns, X if reading["stream"] else [X]), out)
 
 
 @command.command()
-@click.argument("model", type=INPUT)
+@click.argument("model", type=MODEL)
 @click.argument("file", type=INPUT)
 @target_option
 @k_option("ranking: the length of the lists that are judged.")
 @exclude_option
+@stream_option("Read in chunks, and hold only the encoded rows.")
 @reading_options
 @json_option
 def evaluate(
     model: Path, file: Path, target: str | None, k: int, exclude: Path | None, as_json: bool, **reading: Any
 ) -> None:
-    """Print how well a model predicts the rows of FILE.
+    """Print how well a model predicts the rows of FILE, or of standard input for -.
 
     \b
     Examples:

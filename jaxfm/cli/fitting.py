@@ -1,31 +1,28 @@
-"""The `fit` subcommand, and the task and solver that its options describe."""
+"""The `fit` subcommand."""
 
-import inspect
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import jaxfm
-from jaxfm.cli import output
+from jaxfm.cli import output, settings
 from jaxfm.cli.options import (
     INPUT,
     OUTPUT,
+    Counts,
     SideFile,
+    counts_option,
     json_option,
     name_pair,
     names_option,
     quiet_option,
     reading_options,
     side_file,
+    sizes_option,
+    stream_option,
 )
-
-if TYPE_CHECKING:
-    from jaxfm.cli.inputs import Training
-
-SOLVERS = {"gibbs": "Gibbs", "nuts": "NUTS", "als": "ALS", "sgd": "SGD"}
-TASKS = ("regression", "binary", "ordinal", "ranking")
+from jaxfm.cli.settings import MODELS, SOLVERS, TASKS
 
 
 @click.command()
@@ -36,6 +33,9 @@ TASKS = ("regression", "binary", "ordinal", "ranking")
 @names_option("--tokens", "The columns whose cells hold several ids, such as genres or words.")
 @click.option("--token-separator", help="What separates those ids.  [default: white space]")
 @names_option("--ignore", "Columns to leave out.")
+@counts_option("--buckets", 1, "Hash ids into this many features.")
+@counts_option("--min-count", 1, "Let ids with fewer rows share one feature.")
+@counts_option("--bins", 2, "Cut numbers into this many quantile bins.")
 @click.option(
     "--side",
     multiple=True,
@@ -53,7 +53,12 @@ TASKS = ("regression", "binary", "ordinal", "ranking")
 @click.option("--weights", metavar="COLUMN", help="The column that holds each row's weight.")
 @click.option("--test", type=INPUT, help="A file on which to evaluate the model.")
 @click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd and rankings stop on it.")
+@stream_option("Read the files in chunks, so that they may be larger than memory. Implies sgd.")
+@click.option("--model", type=click.Choice(MODELS), default="fm", show_default=True)
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Factors per feature; 0 is linear.")
+@sizes_option("--hidden", "deepfm, xdeepfm: the units of each layer, such as 256,128.")
+@sizes_option("--cin", "xdeepfm: the maps of each layer of interactions, such as 16,16.")
+@click.option("--dropout", type=float, help="deepfm, xdeepfm: the share of units to drop in training.")
 @click.option("--task", type=click.Choice(TASKS), help="[default: binary for two labels, else regression]")
 @click.option("--item", metavar="COLUMN", help="ranking: the chosen item. A --target is then its strength.")
 @click.option("--group", metavar="COLUMN", help="ranking: rows to order by --target; qid for libsvm text.")
@@ -61,12 +66,19 @@ TASKS = ("regression", "binary", "ordinal", "ranking")
 @names_option("--context", "ranking: columns of the query, even if the item determines them.")
 @names_option("--labels", "ordinal: the labels from lowest to highest. Numbers need none.")
 @names_option("--noise-by", "gibbs, nuts: id columns whose ids each get a noise level of their own.")
-@click.option("--solver", type=click.Choice(SOLVERS), help="[default: gibbs; for ranking, als or sgd]")
+@click.option("--solver", type=click.Choice(SOLVERS), help="[default: gibbs if it applies, else als or sgd]")
 @click.option("--warmup", type=int, metavar="N", help="gibbs, nuts: draws to discard first.")
 @click.option("--draws", type=int, metavar="N", help="gibbs, nuts: draws to keep.")
 @click.option("--chains", type=int, metavar="N", help="gibbs, nuts: independent chains.  [default: 1]")
 @click.option("--sweeps", type=int, metavar="N", help="als: passes over the parameters.")
 @click.option("--epochs", type=int, metavar="N", help="sgd: the most passes over the rows.")
+@click.option("--batch-size", type=int, metavar="N", help="sgd: the rows in a step.")
+@click.option("--patience", type=int, metavar="N", help="sgd: stop after this many epochs without a gain.")
+@click.option(
+    "--learning-rate",
+    type=float,
+    help="sgd: use Adam at this rate, such as 0.001.  [default: AdaGrad at an automatic rate]",
+)
 @click.option("--l2", type=float, help="als, sgd: the penalty.  [default: automatic]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="The random seed.")
 @reading_options
@@ -81,12 +93,16 @@ def fit(
     tokens: list[str],
     token_separator: str | None,
     ignore: list[str],
+    buckets: Counts,
+    min_count: Counts,
+    bins: Counts,
     side: list[SideFile],
     history: list[tuple[str, str]],
     weights: str | None,
     test: Path | None,
     validation: Path | None,
-    rank: int | None,
+    stream: bool,
+    model: str,
     task: str | None,
     item: str | None,
     group: str | None,
@@ -95,18 +111,12 @@ def fit(
     labels: list[str],
     noise_by: list[str],
     solver: str | None,
-    warmup: int | None,
-    draws: int | None,
-    chains: int | None,
-    sweeps: int | None,
-    epochs: int | None,
-    l2: float | None,
     seed: int,
     quiet: bool,
     as_json: bool,
-    **reading: Any,
+    **options: Any,
 ) -> None:
-    """Fit a model to the file TRAIN, and save it.
+    """Fit a model to the file TRAIN, and save it. One of the files may be -, for standard input.
 
     \b
     Examples:
@@ -119,24 +129,39 @@ def fit(
       jaxfm fit clicks.csv --task ranking --item film --categorical user --out m.safetensors
       jaxfm fit u1.base --no-header --target c3 --categorical c1,c2 --ignore c4 --out m.safetensors
       jaxfm fit train.libsvm --test test.libsvm --solver als --out m.safetensors
+      jaxfm fit train.ffm --model ffm --validation valid.ffm --stream --out m.safetensors
+      jaxfm fit log.csv.gz --target click --model deepfm --categorical site,ad --buckets 100000 \\
+        --bins 16 --stream --out m.safetensors
     """
     from jaxfm.cli import inputs
 
     output.check_destination(out, [train, test, validation, *(file.path for file in side)])
-    if output.is_stream(out):
+    if output.is_stream(out) or str(out) == "-":
         raise click.UsageError(f"--out {out} is not a regular file")
     if token_separator is not None and not tokens:
         raise click.UsageError("--token-separator needs --tokens")
     if labels and task != "ordinal":
         raise click.UsageError("--labels needs --task ordinal")
-    _check_ranking(task, noise_by, item=item, group=group, loss=loss, context=context)
-    chosen_solver = _solver(
-        solver, task, warmup=warmup, draws=draws, chains=chains, sweeps=sweeps, epochs=epochs, l2=l2
+    settings.check_ranking(task, noise_by, item=item, group=group, loss=loss, context=context)
+    whole_only = {"--task ranking": task == "ranking", "--side": side, "--history": history}
+    for option, is_given in (whole_only | {"--noise-by": noise_by}).items():
+        if stream and is_given:
+            raise click.UsageError(f"{option} needs all the rows at once, so it does not go with --stream")
+    of_model, of_solver = (
+        {name: options.pop(name) for name in names}
+        for names in (settings.MODEL_SETTINGS, settings.SOLVER_SETTINGS)
     )
+    reading = options | {"stream": stream}
+    chosen_model = settings.choose_model(model, of_model)
+    chosen_solver = settings.choose_solver(solver, chosen_model, task, stream, of_solver)
+    # Networks hold out rows of their own, except in a ranking.
+    if of_solver["patience"] and not validation and (model in ("fm", "ffm") or task == "ranking"):
+        raise click.UsageError("--patience needs --validation")
     roles = inputs.Roles(
-        target, weights, categorical, tokens, ignore, noise_by, side, history, item, group, context
-    )
-    order = _labels(labels)
+        target, weights, categorical, tokens, token_separator, ignore, noise_by, side, history,
+        item, group, context, buckets, min_count, bins,
+    )  # fmt: skip
+    order = settings.read_labels(labels)
     training = inputs.read_training(train, roles, reading, any(isinstance(label, str) for label in order))
     # Read now, so that a mistake in one of these files does not cost a fit.
     validation_rows = inputs.read_rows(validation, training.layout, reading) if validation else None
@@ -145,11 +170,11 @@ def fit(
     fitted = jaxfm.fit(
         training.X,
         training.y,
-        model=jaxfm.FM() if rank is None else jaxfm.FM(rank=rank),
-        task=_task(task, order, loss, training),
+        model=chosen_model,
+        task=settings.choose_task(task, order, loss, training),
         solver=chosen_solver,
         categorical=training.categorical,
-        columns=dict.fromkeys(training.tokens, jaxfm.Tokens(token_separator)) | dict(training.ids) or None,
+        columns=dict(training.kinds) or None,
         weights=training.weights,
         validation=validation_rows,
         key=seed,
@@ -163,57 +188,3 @@ def fit(
         name: jaxfm.evaluate(fitted, *inputs.with_groups(rows)) for name, rows in held_out.items() if rows
     }
     output.print_figures_by_name(figures, as_json)
-
-
-def _check_ranking(task: str | None, noise_by: list[str], **options: Any) -> None:
-    given = [name for name, value in options.items() if value]
-    if task != "ranking":
-        if given:
-            raise click.UsageError(f"--{given[0]} needs --task ranking")
-    elif ("item" in given) == ("group" in given):
-        raise click.UsageError(
-            "--task ranking takes one of --item, the column of chosen items, and --group, the column "
-            "whose rows are ordered by --target"
-        )
-    elif noise_by:
-        raise click.UsageError("--noise-by does not apply to --task ranking")
-
-
-def _solver(name: str | None, task: str | None, **settings: float | None) -> Any:
-    """A solver with the given settings, refusing those of another; None leaves the choice to the library."""
-    given = {setting: value for setting, value in settings.items() if value is not None}
-    if name is None:
-        if not given:
-            return None
-        name = "gibbs" if task != "ranking" else "sgd" if "epochs" in given else "als"
-        if task == "ranking" and not given.keys() & {"epochs", "sweeps"}:
-            raise click.UsageError(f"with --task ranking, --{next(iter(given))} needs --solver als or sgd")
-    solver = getattr(jaxfm, SOLVERS[name])
-    own = [setting for setting in settings if setting in inspect.signature(solver).parameters]
-    if foreign := [setting for setting in given if setting not in own]:
-        takes = ", ".join(f"--{setting}" for setting in own)
-        raise click.UsageError(f"--{foreign[0]} does not apply to --solver {name}, which takes {takes}")
-    return solver(**given)
-
-
-def _labels(texts: list[str]) -> list[Any]:
-    """Labels are numbers if all of them read as such, as in a file."""
-    for kind in (int, float):
-        with suppress(ValueError):
-            return [kind(text) for text in texts]
-    return texts
-
-
-def _task(name: str | None, labels: list[Any], loss: Any, training: "Training") -> Any:
-    """The task that the options describe, or None for the library's default."""
-    if name == "ranking":
-        return jaxfm.Ranking(training.item, training.group, loss, training.context)
-    if name == "ordinal":
-        return jaxfm.Ordinal(training.noise_by, labels or None)
-    if not training.noise_by:
-        return {"regression": jaxfm.Regression(), "binary": jaxfm.Binary(), None: None}[name]
-    if name == "binary" or (name is None and len(training.X[training.y].unique()) == 2):
-        raise click.UsageError(
-            "--noise-by does not apply to a binary task: pass --task regression or ordinal"
-        )
-    return jaxfm.Regression(training.noise_by)

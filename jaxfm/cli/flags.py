@@ -5,12 +5,18 @@ import re
 import shlex
 
 from jaxfm.cli.options import join_names
+from jaxfm.cli.settings import MODEL_SETTINGS, SOLVER_SETTINGS, flag
 
 FLAGS = {
     "header=False": "--no-header",
     "decimal=": "--decimal ",
     "encoding=": "--encoding ",
     "skip=": "--skip ",
+    "stream=True": "--stream",
+    "the learning rate of SGD(optimizer=)": "--learning-rate",
+    "buckets merges ids, so it cannot go with side, history or min_count": (
+        "--buckets merges ids, so it cannot go with --side, --history or --min-count"
+    ),
     "task=Regression()": "--task regression",
     "task=Ordinal(labels=[...])": "--task ordinal --labels A,B,C",
     "Ordinal(labels=[...])": "--labels A,B,C",
@@ -53,6 +59,7 @@ def in_flags(message: str) -> str:
         message,
     )
     message = re.sub(r"fit Ranking\(.*\)\.", "fit this ranking, with its --loss and --rank.", message)
-    for argument, flag in FLAGS.items():
-        message = message.replace(argument, flag)
-    return re.sub(r"\b\w+\((rank|warmup|draws|chains|sweeps|epochs|l2|labels)=\)", r"--\1", message)
+    for argument, option in FLAGS.items():
+        message = message.replace(argument, option)
+    settings = "|".join([*MODEL_SETTINGS, *SOLVER_SETTINGS, "labels"])
+    return re.sub(rf"\b\w+\(({settings})=\)", lambda match: flag(match[1]), message)

@@ -20,9 +20,11 @@ def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
 
 def training_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
     """Write `7.0` as `7` if the column has only whole numbers. Among other ids it could be a version."""
-    if is_text(ids) and pc.all(pc.match_substring_regex(pc.unique(ids), WHOLE_NUMBER)).as_py():
-        return _without_point(ids)
-    return ids
+    return without_point(ids) if are_whole(ids) else ids
+
+
+def are_whole(ids: pa.ChunkedArray) -> bool:
+    return is_text(ids) and bool(pc.all(pc.match_substring_regex(pc.unique(ids), WHOLE_NUMBER)).as_py())
 
 
 def as_known(ids: pa.ChunkedArray, known: pa.Array) -> pa.ChunkedArray:
@@ -45,8 +47,10 @@ def _plain(ids: pa.Array) -> pa.Array:
     """
     composed = [text and unicodedata.normalize("NFC", text.strip()) for text in ids.to_pylist()]
     bare = pc.replace_substring_regex(pa.array(composed, ids.type), r"""(^|;)'([\s"]*[=+@-])""", r"\1\2")
-    return _without_point(bare)
+    return without_point(bare)
 
 
-def _without_point(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def without_point(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    if not (is_text(ids) and pc.any(pc.match_substring(ids, ".")).as_py()):
+        return ids
     return pc.replace_substring_regex(ids, WHOLE_NUMBER, r"\1")

@@ -10,13 +10,15 @@ import click
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfm.cli.ids import as_known, is_text, training_ids
-from jaxfm.cli.options import SideFile
+from jaxfm.cli.ids import are_whole, as_known, is_text, training_ids, without_point
+from jaxfm.cli.kinds import with_counts
+from jaxfm.cli.options import Counts, SideFile
+from jaxfm.cli.settings import flag
 from jaxfm.cli.sides import find_columns, is_among, read_sides
 from jaxfm.data.arrow import TEXT
-from jaxfm.data.columns import Id, Number
+from jaxfm.data.columns import Id, Kind, Number, Tokens
 from jaxfm.data.table_code import LabelCode
-from jaxfm.io import Labelled, read
+from jaxfm.io import Labelled, Stream, read
 from jaxfm.tasks import Ranking
 from jaxfm.workflow.catalogue import Catalogue
 from jaxfm.workflow.ranked import ranked_catalogue
@@ -32,6 +34,7 @@ class Roles(NamedTuple):
     weights: str | None
     categorical: list[str]
     tokens: list[str]
+    token_separator: str | None
     ignore: list[str]
     noise_by: list[str]
     side: list[SideFile]
@@ -39,6 +42,9 @@ class Roles(NamedTuple):
     item: str | None
     group: str | None
     context: list[str]
+    buckets: Counts
+    min_count: Counts
+    bins: Counts
 
 
 class Layout(NamedTuple):
@@ -48,6 +54,7 @@ class Layout(NamedTuple):
     target: str | None
     text: list[str]
     known_ids: dict[str, pa.Array]
+    pointless: Sequence[str] = ()  # ids with no vocabulary to look in, among which 7.0 is always 7
 
 
 class Training(NamedTuple):
@@ -57,8 +64,7 @@ class Training(NamedTuple):
     y: Any
     weights: str | None = None
     categorical: list[str] | None = None
-    tokens: tuple[str, ...] = ()
-    ids: Mapping[str, Id] = {}  # those that --side, --history, --item and --group name
+    kinds: Mapping[str, Kind] = {}
     noise_by: tuple[str, ...] = ()
     layout: Layout | None = None
     item: str | None = None
@@ -72,7 +78,9 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     joined = [file.column for file in roles.side if file.column]
     named_text = [*named_ids, *roles.tokens, *roles.ignore]
     ranked = [name for name in (roles.item, roles.group) if name]
+    counts = {"buckets": roles.buckets, "min_count": roles.min_count, "bins": roles.bins}
     own_text = [
+        *filter(None, [*roles.buckets, *roles.min_count]),
         *ranked,
         *joined,
         *chain(*roles.history),
@@ -80,15 +88,16 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     ]
     wanted = named_text + own_text
     # With side files, a name may belong to any of the tables.
-    table = read(path, text=partial(is_among, wanted) if roles.side else wanted, **reading)
+    source, table = _open(path, text=partial(is_among, wanted) if roles.side else wanted, **reading)
     if isinstance(table, Labelled):
         if roles.group and (roles.group != "qid" or table.qid is None):
             raise click.UsageError(f"{path} is libsvm text, so it needs --group qid, and qid: on its lines")
         named = roles._replace(categorical=named_ids, group=None)
         if given := [role for role, value in named._asdict().items() if value]:
-            flag = given[0].replace("_", "-")
-            raise click.UsageError(f"--{flag} does not apply to {path}: libsvm text has no named columns")
-        return Training(table, None, group=roles.group)
+            raise click.UsageError(
+                f"{flag(given[0])} does not apply to {path}: libsvm and libffm text have no named columns"
+            )
+        return Training(source, None, group=roles.group)
     if roles.target is None and roles.item is None:
         raise click.UsageError(f"pass --target to say which column of {path} to predict")
 
@@ -108,13 +117,23 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
     described = find(*joined, *(column for column, _ in history))
     described += [other for _, other in history if other not in tokens]
     id_roles = {"categorical": ids, "side": find(*joined), "history": described}
+    counts = {
+        setting: {name and find(name)[0]: count for name, count in own.items()}
+        for setting, own in counts.items()
+    }
+    hashed, counted, binned = (list(filter(None, own)) for own in counts.values())
+    id_roles |= {"buckets": hashed, "min-count": counted}
     for role, names in (id_roles | {"item" if roles.item else "group": ranked}).items():
-        _refuse_two_roles(target=targets, weights=weights, **{role: names}, tokens=tokens, ignore=ignored)
+        _refuse_two_roles(
+            target=targets, weights=weights, **{role: names}, tokens=tokens, ignore=ignored, bins=binned
+        )
     described += ranked
 
     columns = {name: table[name] for name in table.column_names if name not in ignored}
-    columns |= {name: training_ids(table[name]) for name in ids + described}
-    text = [name for name in columns if name in ids + described + tokens or _has_labels(columns[name])]
+    declared = ids + described + hashed + counted
+    pointless = [name for name in declared if are_whole(table[name])]
+    columns |= {name: without_point(table[name]) for name in pointless}
+    text = [name for name in columns if name in declared + tokens or _has_labels(columns[name])]
     known_ids = {name: pc.unique(columns[name]) for name in text if name not in tokens}
     features = [name for name in columns if name not in (target, *weights)]
 
@@ -127,22 +146,45 @@ def read_training(path: Path, roles: Roles, reading: Mapping[str, Any], has_text
         known_ids[name] = pa.concat_arrays([known_ids[name].cast(TEXT), pc.unique(side[name]).cast(TEXT)])
         sides[name], own_ids, own_tokens = _with_roles(side, roles._replace(categorical=named_ids))
         ids, tokens = ids + own_ids, tokens + own_tokens
+    categorical = ids if roles.categorical else None
+    kinds: dict[str, Kind] = dict.fromkeys(tokens, Tokens(roles.token_separator))
+    for name in [*described, *sides]:
+        kinds[name] = Id(sides.get(name), [other for column, other in history if column == name])
+    kinds = with_counts(pa.table({name: columns[name] for name in features}), categorical, kinds, counts)
+
+    # A stream's first chunk does not hold all of its ids, and hashing keeps none.
+    is_stream, hashed = isinstance(source, Stream), _hashed(kinds)
+    known_ids = {name: known for name, known in known_ids.items() if not (is_stream or name in hashed)}
+    layout = Layout(features, target, text, known_ids, hashed + (pointless if is_stream else []))
+    respelled = partial(_respelled, names=list(columns), layout=layout._replace(known_ids={}))
     return Training(
-        X=pa.table(columns),
+        X=source.map(respelled) if is_stream else respelled(pa.table(columns)),
         y=target,
         weights=weights[0] if weights else None,
-        categorical=ids if roles.categorical else None,
-        tokens=tuple(tokens),
-        ids={
-            name: Id(sides.get(name), [other for column, other in history if column == name])
-            for name in [*described, *sides]
-        },
+        categorical=categorical,
+        kinds=kinds,
         noise_by=tuple(find(*roles.noise_by)),
-        layout=Layout(features, target, text, known_ids),
+        layout=layout,
         item=ranked[0] if roles.item else None,
         group=ranked[0] if roles.group else None,
         context=tuple(find(*roles.context)),
     )
+
+
+def _open(path: Path, **options: Any) -> tuple[Any, Any]:
+    """What `read` returns, and the rows by which to judge it: a stream's first chunk, or else all."""
+    source = read(path, **options)
+    if not isinstance(source, Stream):
+        return source, source
+    first = None
+    for first in source.in_one_pass():
+        if len(first):
+            break
+    return source, first
+
+
+def _hashed(kinds: Mapping[Any, Kind]) -> list[str]:
+    return [str(name) for name, kind in kinds.items() if isinstance(kind, Id) and kind.buckets]
 
 
 def _with_roles(side: pa.Table, roles: Roles) -> tuple[pa.Table, list[str], list[str]]:
@@ -181,13 +223,15 @@ def model_layout(fitted: "Fitted", target: str | None) -> Layout | None:
         for code in codes
         if isinstance(code, LabelCode) and isinstance(code.kind, Id)
     }
-    return Layout([str(code.name) for code in codes], target, text, known_ids)
+    return Layout([str(code.name) for code in codes], target, text, known_ids, _hashed(fitted.encoder.kinds))
 
 
 def read_labelled(
     path: Path, fitted: "Fitted", target: str | None, reading: Mapping[str, Any]
 ) -> tuple[Any, Any]:
     """Read rows and their true values for a model. `target` is by default the model's own."""
+    if reading.get("stream") and isinstance(fitted.task, Ranking):
+        raise click.UsageError("a ranking is judged on all the rows at once, so it takes no --stream")
     layout = model_layout(fitted, target or (None if fitted.target is None else str(fitted.target)))
     if layout and getattr(fitted.task, "item", None) is not None:
         # Like the columns that the item determines, the strengths may be left out.
@@ -234,7 +278,7 @@ def read_any(
 def as_trained(table: pa.Table, fitted: "Fitted") -> pa.Table:
     """The table's columns, with ids spelled as in training."""
     layout = model_layout(fitted, None)
-    return _with_known_ids(table, table.column_names, layout.known_ids if layout else {})
+    return _respelled(table, table.column_names, layout) if layout else table
 
 
 def read_items(
@@ -248,24 +292,31 @@ def read_items(
     return as_trained(table, fitted)
 
 
-def _with_known_ids(table: pa.Table, names: list[str], known: Mapping[str, pa.Array]) -> pa.Table:
-    return pa.table(
-        {name: as_known(table[name], known[name]) if name in known else table[name] for name in names}
-    )
+def _respelled(table: pa.Table, names: list[str], layout: Layout) -> pa.Table:
+    """These columns, with ids spelled as in training."""
+    columns = {
+        name: without_point(table[name]) if name in layout.pointless else table[name] for name in names
+    }
+    known = layout.known_ids
+    return pa.table(columns | {name: as_known(columns[name], known[name]) for name in names if name in known})
 
 
 def read_rows(path: Path, layout: Layout | None, reading: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Read a file that goes with a training file, as (X, y). A table's y is None without a target."""
+    """Read a file that goes with a training file, as (X, y). y is None without a target.
+
+    With `stream` in `reading`, X is a stream that holds the target too, and y is that column's name.
+    """
     if layout is None:
-        rows = read(path, columns=[], **reading)  # a table is refused, so its cells do not matter
+        source, rows = _open(path, columns=[], **reading)  # a table is refused, so its cells do not matter
         if not isinstance(rows, Labelled):
             raise ValueError(
-                f"{path} is a table, but a model of a matrix or of libsvm text needs libsvm text"
+                f"{path} is a table, but a model of a matrix or of libsvm text needs libsvm text, or libffm"
             )
-        return rows
+        return (source, None) if isinstance(source, Stream) else rows
     wanted = layout.features + ([] if layout.target is None else [layout.target])
-    table = read(path, text=layout.text, columns=wanted, **reading)
+    source, table = _open(path, text=layout.text, columns=wanted, **reading)
     if isinstance(table, Labelled):
         raise ValueError(f"{path} is libsvm text, but a model of a table needs a table with its columns")
-    X = _with_known_ids(table, layout.features, layout.known_ids)
-    return X, None if layout.target is None else table[layout.target]
+    if isinstance(source, Stream):
+        return source.map(partial(_respelled, names=wanted, layout=layout)), layout.target
+    return _respelled(table, layout.features, layout), None if layout.target is None else table[layout.target]

@@ -1,6 +1,7 @@
 """The `inspect` subcommand: whatever can be said and drawn about a model."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,13 +12,13 @@ import click
 import jaxfm
 from jaxfm.cli import output
 from jaxfm.cli.flags import in_flags
-from jaxfm.cli.options import INPUT, reading_options, target_option
+from jaxfm.cli.options import INPUT, MODEL, json_option, reading_options, target_option
 
 PAIRS_SHOWN = 10
 
 
 @click.command()
-@click.argument("model", type=INPUT)
+@click.argument("model", type=MODEL)
 @click.option(
     "--plots",
     type=click.Path(file_okay=False, writable=True, path_type=Path),
@@ -27,7 +28,10 @@ PAIRS_SHOWN = 10
 @click.option("--data", type=INPUT, help="Held-out rows with true values, for the diagnosis and calibration.")
 @target_option
 @reading_options
-def inspect(model: Path, plots: Path | None, data: Path | None, target: str | None, **reading: Any) -> None:
+@json_option
+def inspect(
+    model: Path, plots: Path | None, data: Path | None, target: str | None, as_json: bool, **reading: Any
+) -> None:
     """Print a model's summary, whether its sampler converged, and its strongest interactions.
 
     \b
@@ -39,12 +43,18 @@ def inspect(model: Path, plots: Path | None, data: Path | None, target: str | No
 
     if target and not data:
         raise click.UsageError("--target needs --data")
+    if plots and as_json:
+        raise click.UsageError("--json prints only figures, so it does not go with --plots")
     if plots and not find_spec("matplotlib"):
         raise click.ClickException('--plots needs matplotlib: in the jaxfm checkout, pip install ".[plot]"')
     fitted = jaxfm.load(model)
     X, y = inputs.read_labelled(data, fitted, target, reading) if data else (None, None)
     # A mistake in the rows must be an error here, or below it would pass for a picture that does not apply.
     figures = jaxfm.evaluate(fitted, X, y) if data else {}
+    pairs = jaxfm.interactions(fitted, PAIRS_SHOWN) if fitted.model.rank and not fitted.model_fields else []
+    if as_json:
+        output.print_json(_report(fitted, X, figures, pairs))
+        return
     if plots:
         plots.mkdir(parents=True, exist_ok=True)
     output.say(str(fitted))
@@ -53,7 +63,7 @@ def inspect(model: Path, plots: Path | None, data: Path | None, target: str | No
         output.print_figures(figures, as_json=False)
     if fitted.is_posterior:
         output.say(f"\nConvergence:\n{_diagnosis(fitted, X)}")
-    if fitted.model.rank and not fitted.model_fields and (pairs := jaxfm.interactions(fitted, PAIRS_SHOWN)):
+    if pairs:
         pairs[:] = [
             pair._replace(first=output.visible(pair.first), second=output.visible(pair.second))
             for pair in pairs
@@ -62,6 +72,24 @@ def inspect(model: Path, plots: Path | None, data: Path | None, target: str | No
     if plots:
         click.echo()
         _save_plots(fitted, X, y, plots)
+
+
+def _report(fitted: "jaxfm.Fitted", X: Any, figures: output.Figures, pairs: list[Any]) -> dict[str, Any]:
+    convergence = None
+    with suppress(ValueError):  # A point estimate, or too few draws.
+        diagnosis = jaxfm.diagnose(fitted, X)
+        convergence = {"max_rhat": diagnosis.max_rhat, "min_ess": diagnosis.min_ess}
+    return {
+        "model": type(fitted.model).__name__.lower(),
+        "task": type(fitted.task).__name__.lower(),
+        "rank": fitted.model.rank,
+        "features": fitted.encoder.n_features,
+        "rows": fitted.n_rows,
+        "draws": fitted.n_draws,
+        "data": figures or None,
+        "convergence": convergence,
+        "interactions": [pair._asdict() for pair in pairs],
+    }
 
 
 def _diagnosis(fitted: "jaxfm.Fitted", X: Any) -> str:

@@ -3,13 +3,56 @@
 import csv
 import io
 import os
+import re
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
-INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+Counts = dict[str | None, int]  # a number for each column, and under None for all others
+_COPIES = "jaxfm-input-"
+
+
+class _Input(click.Path):
+    """A file of rows. Standard input and other pipes are copied to disk, as readers open a file twice."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = None if value == "-" else Path(os.fsdecode(super().convert(value, param, ctx)))
+        if ctx is None or (path and not path.is_fifo()):
+            return path
+        if path is None:
+            if ctx.meta.get(_COPIES):
+                self.fail("only one file can be standard input", param, ctx)
+            ctx.meta[_COPIES] = True
+        # Only the root is closed if a later option is wrong.
+        folder = ctx.find_root().with_resource(tempfile.TemporaryDirectory(prefix=_COPIES))
+        copy = Path(folder, path.name if path else "standard input")
+        with path.open("rb") if path else nullcontext(sys.stdin.buffer) as source, copy.open("wb") as file:
+            shutil.copyfileobj(source, file)
+        return copy
+
+
+class _Model(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-" or Path(value).is_fifo():
+            self.fail("a model must be a regular file, not a stream", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+def without_copies(message: str) -> str:
+    """Call the copy of a pipe by the pipe's name."""
+    if _COPIES not in message:
+        return message
+    return re.sub(re.escape(os.path.join(tempfile.gettempdir(), _COPIES)) + r"\w+.", "", message)
+
+
+INPUT = _Input(exists=True, dir_okay=False, path_type=Path)
+MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
 
 quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary.")
@@ -27,7 +70,7 @@ def reading_options(function: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option(
             "--format",
-            type=click.Choice(["csv", "parquet", "libsvm"]),
+            type=click.Choice(["csv", "parquet", "libsvm", "libffm"]),
             help="The files' format; csv covers any separator.  [default: from the name or first line]",
         ),
         click.option(
@@ -49,6 +92,41 @@ def reading_options(function: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         function = option(function)
     return function
+
+
+def results_option(what: str) -> Any:
+    """--out, which is None for standard output."""
+    return click.option(
+        "--out",
+        type=click.Path(dir_okay=False, readable=False, writable=True, allow_dash=True),
+        callback=lambda _context, _option, value: None if value in (None, "-") else Path(value),
+        help=f"Where to write the {what}.  [default: -, standard output]",
+    )
+
+
+def stream_option(help: str) -> Any:
+    return click.option("--stream", is_flag=True, help=help)
+
+
+def sizes_option(flag: str, help: str) -> Any:
+    def parse(context: click.Context, option: click.Parameter, value: str | None) -> list[int] | None:
+        if value is None:
+            return None
+        return [click.IntRange(1, 2**31 - 1)(size, option, context) for size in value.split(",")]
+
+    return click.option(flag, metavar="N,N", callback=parse, help=help)
+
+
+def counts_option(flag: str, least: int, help: str) -> Any:
+    """An option that takes N for all columns of a kind, or COLUMN=N, and gives `Counts`."""
+
+    def parse(context: click.Context, option: click.Parameter, values: Sequence[str]) -> Counts:
+        parts = (value.rpartition("=") for value in _split_names(context, option, values))
+        whole = click.IntRange(least, 2**31 - 1)
+        return {column or None: whole(count, option, context) for column, _, count in parts}
+
+    help += " For all such columns, or for one. May be repeated."
+    return click.option(flag, multiple=True, metavar="[COLUMN=]N", callback=parse, help=help)
 
 
 def k_option(help: str) -> Any:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import os
 import re
 import tempfile
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+from jaxfm.cli.options import without_copies
 
 Figures = Mapping[str, float]
 
@@ -30,7 +31,7 @@ def check_destination(out: Path, inputs: Iterable[Path | None]) -> None:
 
 def say(text: str, err: bool = False) -> None:
     """Print lines that may hold users' names and ids."""
-    click.echo("\n".join(map(visible, text.split("\n"))), err=err)
+    click.echo("\n".join(map(visible, without_copies(text).split("\n"))), err=err)
 
 
 def visible(text: str) -> str:
@@ -52,21 +53,32 @@ def text_cell(text: str) -> str:
 
 def write_columns(columns: Mapping[str, Iterable[Any]], out: Path | None) -> None:
     """Write columns of numbers or `text_cell`s as CSV to a file, or to standard output for None."""
+    write_chunks([columns], out)
+
+
+def write_chunks(chunks: Iterable[Mapping[str, Iterable[Any]]], out: Path | None) -> None:
+    """As `write_columns`, with one header for all chunks. A file is replaced only by a whole one."""
+    contents = (_csv(columns, has_header=not number) for number, columns in enumerate(chunks))
+    if out is None:
+        for content in contents:
+            click.echo(content, nl=False)
+    elif is_stream(out):
+        with out.open("wb") as file:
+            file.writelines(contents)
+    else:
+        with tempfile.TemporaryDirectory(dir=out.resolve().parent) as folder:
+            with (draft := Path(folder, out.name)).open("wb") as file:
+                file.writelines(contents)
+            os.replace(draft, out.resolve())
+
+
+def _csv(columns: Mapping[str, Iterable[Any]], has_header: bool) -> bytes:
     header = io.StringIO()
     # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
     quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
     csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
     lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
-    content = "\n".join([header.getvalue(), *lines, ""]).encode()
-    if out is None:
-        click.echo(content, nl=False)
-    elif is_stream(out):
-        out.write_bytes(content)
-    else:
-        with tempfile.TemporaryDirectory(dir=out.resolve().parent) as folder:
-            draft = Path(folder, out.name)
-            draft.write_bytes(content)
-            os.replace(draft, out.resolve())
+    return "\n".join([*[header.getvalue()] * has_header, *lines, ""]).encode()
 
 
 def is_stream(path: Path) -> bool:
@@ -77,7 +89,7 @@ def is_stream(path: Path) -> bool:
 def print_figures(figures: Figures, as_json: bool) -> None:
     """Print a line for each figure."""
     if as_json:
-        click.echo(json.dumps(_json_values(figures)))
+        print_json(figures)
     else:
         _print_table([[name, f"{value:#.4g}"] for name, value in _shown(figures).items()])
 
@@ -85,7 +97,7 @@ def print_figures(figures: Figures, as_json: bool) -> None:
 def print_figures_by_name(groups: Mapping[str, Figures], as_json: bool) -> None:
     """Print a line for each named group of the same figures."""
     if as_json:
-        click.echo(json.dumps({name: _json_values(figures) for name, figures in groups.items()}))
+        print_json(groups)
     elif groups:
         groups = {name: _shown(figures) for name, figures in groups.items()}
         rows = [[name, *(f"{value:#.4g}" for value in figures.values())] for name, figures in groups.items()]
@@ -97,9 +109,9 @@ def _shown(figures: Figures) -> Figures:
     return {name: figures[name] for name in figures if name != "log_density" or "log_loss" not in figures}
 
 
-def _json_values(figures: Figures) -> dict[str, float | None]:
-    """JSON has no NaN, which the AUC of rows with one label is."""
-    return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+def print_json(value: Any) -> None:
+    """JSON has no NaN, which the AUC of rows with one label is, so it becomes null."""
+    click.echo(json.dumps(json.loads(json.dumps(value, default=float), parse_constant=lambda _: None)))
 
 
 def _print_table(rows: list[list[str]]) -> None:

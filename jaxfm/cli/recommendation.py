@@ -7,11 +7,11 @@ import click
 
 import jaxfm
 from jaxfm.cli import output
-from jaxfm.cli.options import INPUT, OUTPUT, exclude_option, k_option, reading_options
+from jaxfm.cli.options import INPUT, MODEL, exclude_option, k_option, reading_options, results_option
 
 
 @click.command()
-@click.argument("model", type=INPUT)
+@click.argument("model", type=MODEL)
 @click.argument("queries", type=INPUT)
 @click.option("--item", metavar="COLUMN", help="The ids to recommend.  [default: the ranking's item]")
 @k_option("The length of each list.")
@@ -23,7 +23,7 @@ from jaxfm.cli.options import INPUT, OUTPUT, exclude_option, k_option, reading_o
     metavar="N",
     help="Explore, by Thompson sampling. It needs a model from gibbs or nuts.",
 )
-@click.option("--out", type=OUTPUT, help="Where to write the lists.  [default: standard output]")
+@results_option("lists")
 @reading_options
 def recommend(
     *,
