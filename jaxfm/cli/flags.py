@@ -58,7 +58,9 @@ def in_flags(message: str) -> str:
         "Put several values in one cell, and name that column in --tokens.",
         message,
     )
-    message = re.sub(r"fit Ranking\(.*\)\.", "fit this ranking, with its --loss and --rank.", message)
+    message = re.sub(
+        r"fit Ranking\(.*\) with \w+\.", "fit this ranking, with its --loss and --rank.", message
+    )
     for argument, option in FLAGS.items():
         message = message.replace(argument, option)
     settings = "|".join([*MODEL_SETTINGS, *SOLVER_SETTINGS, "labels"])
