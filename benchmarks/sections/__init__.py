@@ -1,6 +1,18 @@
 """The sections. Each yields the rows of one table, and its docstring is that table's heading and notes."""
 
-from benchmarks.sections import accuracy, clicks, files, posterior, ranking, shapes, side, speed, updating
+from benchmarks.sections import (
+    accuracy,
+    clicks,
+    encoding,
+    files,
+    libfm,
+    posterior,
+    ranking,
+    shapes,
+    side,
+    speed,
+    updating,
+)
 
 REAL = {
     "ml-1m": speed.ml_1m,
@@ -27,6 +39,7 @@ REAL = {
     "frappe-models": clicks.frappe_models,
     "frappe-torch": clicks.frappe_torch,
     "criteo": clicks.criteo,
+    "libfm": libfm.libfm,
 }
 SIMULATED = {
     "rare": posterior.rare,
@@ -42,5 +55,6 @@ SIMULATED = {
     "clicks-ffm": files.clicks_ffm,
     "reading": files.reading,
     "streaming": files.streaming,
+    "encoding": encoding.encoding,
 }
 SECTIONS = REAL | SIMULATED

@@ -42,7 +42,7 @@ class Gibbs(Sampler):
         thin: sweeps in a step. By default it is 1, but 3 if a binary label is under 2% of the rows, and up
             to 5 on data so small that sweeps are nearly free.
         extra_start: whether the sweeps that start a chain come on top of `warmup`. If not, they are its
-            first steps, so that every step is `thin` sweeps.
+            first steps, so that every step is `thin` sweeps; draws kept from among them are not exact.
     """
 
     warmup: int = 50

@@ -67,4 +67,4 @@ def save_model(fitted: Fitted, path: Path, flags: Flags) -> None:
     for wide, table in zip(whole, tables, strict=True):
         wide[code.columns] = table
     text = model_text(FMParams._make((bias, *whole)), bool(flags.dim[0]), bool(flags.dim[1]))
-    output.write_whole(text.encode(), path)
+    output.write_whole([text.encode()], path)

@@ -35,7 +35,7 @@ def run(flags: Flags) -> None:
     if flags.verbosity > 0:
         output.say(repr(fitted), err=True)
     if flags.out:
-        output.write_whole("".join(map("{:g}\n".format, prediction.tolist())).encode(), flags.out)
+        output.write_whole(["".join(map("{:g}\n".format, prediction.tolist())).encode()], flags.out)
     if flags.save_model:
         models.save_model(fitted, flags.save_model, flags)
 
