@@ -36,6 +36,16 @@ class Fields:
         return f"Fields({len(self.numbers):,} features in {self.count:,} fields)"
 
 
+def with_fields(params: Any, fields: Fields | None) -> Any:
+    return params if fields is None else params._replace(fields=fields)
+
+
+def without_vocabulary(params: Any) -> Any:
+    """For code that reads only the count of fields, and so need not compile again for other features."""
+    fields = getattr(params, "fields", None)
+    return with_fields(params, fields and Fields(np.arange(fields.count), fields.count))
+
+
 def by_field(
     vectors: Float[Array, "rows width size"], field: EntryFields, count: int
 ) -> Float[Array, "rows fields size"]:

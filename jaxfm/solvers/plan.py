@@ -75,7 +75,8 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -
     first_position = np.append(np.repeat(stage_starts, blocks_in_stage) + block_size * within, len(order))
     tiles_at_position = -(-counts[order] // tile)
     tile_starts = np.append(0, np.cumsum(tiles_at_position))
-    n_tiles = round_up(tile_starts[-1] + chunk_size, least=256)
+    # Spare tiles cost little but memory, so small data takes coarse sizes, which share more code.
+    n_tiles = round_up(tile_starts[-1] + chunk_size, least=256, steps=1 if len(cells) < 2**18 else 4)
     first_tile_of_feature = np.empty_like(order)
     first_tile_of_feature[order] = tile_starts[:-1]
     places = spread(first_tile_of_feature * tile, counts)
@@ -111,7 +112,7 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -
 
 def padded_features(n_features: int) -> int:
     """The length of the solvers' tables. The last row is spare: writes that mean nothing go there."""
-    return round_up(n_features + 1, least=64)
+    return round_up(n_features + 1, least=64, steps=1 if n_features < 2**12 else 4)
 
 
 def _cells_by_feature(

@@ -20,6 +20,7 @@ from jaxfm.data.packed import Packed, round_up
 from jaxfm.models import FFM, DeepFM, Model, XDeepFM
 from jaxfm.models.core import pool_chunk, score_chunk, with_tables
 from jaxfm.models.deep import Dropout
+from jaxfm.models.fields import Fields, with_fields, without_vocabulary
 from jaxfm.models.fm import FM, Pool, join, look_up, pool_table, take, total
 from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.batching import Batch, Shard, Spilled
@@ -108,7 +109,7 @@ class SGD:
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
         lenience = caution**1.5, caution**2 * (1 if isinstance(task, Regression) else 4)
         first = penalty.first_penalty(problem, task, usage, self.l2, lenience, fit and fit.centre)
-        params = problem.first_params()
+        params = without_vocabulary(problem.first_params())
         sums = jax.jit(optimizer.init)(params)
         if problem.is_warm and self.optimizer is None:
             sums = rowwise.as_if_run(sums, usage, batch_size)
@@ -123,7 +124,7 @@ class SGD:
             lambda: state,
             epoch,
             data,
-            partial(_as_draw, model),
+            partial(_as_draw, model, problem.model_fields),
             self._slowed,
             _is_settling if self.l2 is None else None,
         )
@@ -376,8 +377,8 @@ def _by_model_fields(problem: Problem) -> Problem:
     return replace(problem, fields=numbers, field_names=tuple(problem.field_names[field] for field in parent))
 
 
-def _as_draw(model: Any, state: State) -> Draw:
-    params, hyper = state.params, side_penalty.hyper(model, state.side)
+def _as_draw(model: Any, fields: Fields | None, state: State) -> Draw:
+    params, hyper = with_fields(state.params, fields), side_penalty.hyper(model, state.side)
     if params.bias.ndim == 0:
         return Draw(params, hyper)
     return Draw(

@@ -17,7 +17,7 @@ from jaxfm.data.packed import Packed, in_slots, pack, pack_by_field, round_up
 from jaxfm.data.rows import Rows
 from jaxfm.data.vocabulary import distinct
 from jaxfm.models.core import score_chunk, with_tables
-from jaxfm.models.fields import Fields
+from jaxfm.models.fields import Fields, without_vocabulary
 from jaxfm.models.fm import FMParams, Pool, Weights, join, pool, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.problem import Draw
@@ -30,10 +30,12 @@ from jaxfm.workflow.overlay import tables
 # From the task, a chunk's belief, its encoded target and any settings, arrays whose last axis is the rows.
 Summary = Callable[[Any, Belief, Float[Array, " rows"], Any], Any]
 _FEW_ROWS = 16
+# A model up to this size predicts from a padded copy, which costs far less than compiling for its own size.
+_MOST_PADDED_FEATURES, _MOST_PADDED_BYTES = 2**16, 2**26
 
 
 class Batch(NamedTuple):
-    """Some rows of an input, packed. Unseen features have numbers from `n_features`, one for each field."""
+    """Some rows of an input, packed. Unseen features follow the tables' end, a number for each field."""
 
     rows: Int[np.ndarray, " rows"] | slice
     packed: Packed
@@ -64,6 +66,9 @@ def batches(fitted: Fitted, matrix: csr_array, y: Float[np.ndarray, " rows"] | N
             packed, place = pack_by_field(part, size, numbers, fields.count, steps=steps)
         else:
             packed, place = pack(part, size, steps=steps)
+        if has_unseen and own is None:
+            index, n_features = np.asarray(packed.rows.index), fitted.encoder.n_features
+            index[index >= n_features] += _padded_size(fitted) - n_features
         slots = in_slots(np.zeros(len(place)) if y is None else y[rows], packed, place)
         made.append(Batch(rows, packed, place, slots.reshape(len(packed.rows.index), -1), has_unseen, own))
     return made
@@ -75,7 +80,8 @@ def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: A
     n_rows, results = sum(len(batch.place) for batch in groups), None
     for batch in groups:
         newcomer, slots = fitted.newcomer if batch.has_unseen else None, batch.y.shape[1]
-        params, hyper = batch.tables or fitted.draws
+        params, hyper = batch.tables or _padded_tables(fitted)
+        params = without_vocabulary(params)
         hyper = {name: part for name, part in hyper.items() if name.startswith(("noise", "cut"))}
         rows = np.arange(n_rows)[batch.rows]
         ends = np.searchsorted(batch.place, slots * np.arange(len(batch.y) + 1))
@@ -100,6 +106,23 @@ def _renumbered(fitted: Fitted, matrix: csr_array) -> tuple[csr_array, Draw]:
         (matrix.data, indices, matrix.indptr), (matrix.shape[0], size + fitted.encoder.n_fields)
     )
     return renumbered, jax.device_put(tables(fitted.draws, fitted.overlay, used, size))
+
+
+def _padded_size(fitted: Fitted) -> int:
+    """A small model's tables have a rounded size, so that the folds of a cross-validation share code."""
+    (linear, factors), n_features = fitted.draws.params[1:3], fitted.encoder.n_features
+    size = round_up(n_features, least=64, steps=1)
+    n_bytes = 4 * len(linear) * size * (factors.shape[2] + 1)
+    return size if size <= _MOST_PADDED_FEATURES and n_bytes <= _MOST_PADDED_BYTES else n_features
+
+
+def _padded_tables(fitted: Fitted) -> Draw:
+    n_features, size = fitted.encoder.n_features, _padded_size(fitted)
+    if size == n_features:
+        return fitted.draws
+    return fitted.remembered(
+        "padded", lambda: jax.device_put(tables(fitted.draws, None, np.arange(n_features), size))
+    )
 
 
 def _with_unseen(encoder: Encoder, fields: Fields) -> Int[np.ndarray, " features+fields"]:
