@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from jaxfm.data.lookup import Lookups
 from jaxfm.data.table import listing
 from jaxfm.models import FM, Model
 from jaxfm.models.fields import Fields
-from jaxfm.solvers import Solver
+from jaxfm.solvers import SGD, Solver
 from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Binary, Ranking, Regression, Task, plain
 from jaxfm.tasks.target import Target
@@ -149,6 +149,11 @@ class Fitted:
         if self.overlay is None:
             return self.draws
         return jax.device_put(tables(self.draws, self.overlay, np.arange(self.encoder.n_features)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Like a saved model, a pickle or copy has no caches, solver's state or optimiser, which is code."""
+        solver = replace(self.solver, optimizer=None) if isinstance(self.solver, SGD) else self.solver
+        return vars(replace(self, solver=solver, ending=None, encoder=replace(self.encoder)))
 
     def __repr__(self) -> str:
         source = (

@@ -1,8 +1,8 @@
 """What each draw expects of a feature before it has rows, and how much a row then says about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -57,6 +57,9 @@ class Expectations:
     _axes: dict[tuple[int, Known], Axes] = field(default_factory=dict)
     _grams: dict[int, np.ndarray] = field(default_factory=dict)
     _side_terms: dict[tuple[int, Known], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, encoder=replace(self.encoder), _axes={}, _grams={}, _side_terms={}))
 
     @cached_property
     def newcomer(self) -> Newcomer:
