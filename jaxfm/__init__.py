@@ -28,7 +28,7 @@ _NAMES = {
     "workflow.storage": ("load", "save"),
     "workflow.update": ("update",),
 }
-_SUBMODULES = ("bayes", "io", "plot")
+_SUBMODULES = ("bayes", "io", "plot", "sklearn")
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from jaxfm import bayes as bayes
     from jaxfm import io as io
     from jaxfm import plot as plot
+    from jaxfm import sklearn as sklearn
     from jaxfm.data.columns import Id as Id
     from jaxfm.data.columns import Number as Number
     from jaxfm.data.columns import Tokens as Tokens

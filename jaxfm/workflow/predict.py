@@ -62,6 +62,12 @@ def interval(
     return low, high
 
 
+def mean_and_sd(fitted: Fitted, X: Any) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+    """A regression posterior's `predict`, and the standard deviation of a new observation before clipping."""
+    mean, variance = _summary(fitted, X, _moments)
+    return _restore(fitted, mean), fitted.units.scale * np.sqrt(_finite(variance), dtype=np.float64)
+
+
 def evaluate(fitted: Fitted, X: Any, y: Any = None, k: int = 10, exclude: Any = None) -> dict[str, float]:
     """Figures of merit on labelled rows. `y` may name a column, and by default is the fit's target column.
 
@@ -155,6 +161,11 @@ def _draws(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array,
 def _mean(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
     # As a product, since XLA is slow to sum down long columns on a CPU.
     return matmul(jnp.ones(len(belief.score), "f4"), task.mean(belief)) / len(belief.score)
+
+
+def _moments(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "2 rows"]:
+    variance = belief.score.var(0) + (belief.doubt + belief.noise).mean(0)
+    return jnp.stack([_mean(task, belief, y, None), variance])
 
 
 def _probabilities(
