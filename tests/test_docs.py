@@ -15,6 +15,7 @@ FITTING_PAGES = [
     "docs/side.md",
     "docs/updating.md",
     "docs/ranking.md",
+    "docs/sklearn.md",
 ]
 
 
