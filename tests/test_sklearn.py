@@ -319,6 +319,16 @@ def test_later_folds_compile_nothing(model, n_rows, n_users, caplog):
     assert len(sizes) > 1
 
 
+@slow
+def test_a_field_aware_fit_keeps_each_features_field():
+    model = make(solver="sgd", model=jaxfm.FFM()).fit(FRAME, Y["rating"])
+    result = pickle.loads(pickle.dumps(model.fitted_))
+    params, rows = jax.tree.map(lambda part: part[0], result.params), jaxfm.encode(result.encoder, NEW)
+    scores = jax.jit(jax.vmap(jaxfm.score, (None, 0)))(params, rows)
+    assert_allclose(model.predict(NEW), result.units.restore(np.asarray(scores)), atol=1e-4)
+    assert model.score(NEW, NEW_Y["score"]) > 0.8
+
+
 def test_a_large_model_predicts_alike_without_a_padded_copy(monkeypatch):
     small, rows = fitted("als"), NEW.assign(user=NEW.user + 2)
     large, expected = replace(small), jaxfm.predict(small, rows)

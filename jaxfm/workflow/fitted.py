@@ -23,7 +23,7 @@ from jaxfm.tasks import Binary, Ranking, Regression, Task, plain
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.catalogue import Catalogue, whole_catalogue
 from jaxfm.workflow.loop import Ending, patience_of
-from jaxfm.workflow.newcomer import Expectations, Newcomer
+from jaxfm.workflow.newcomer import Expectations, Newcomer, uncached
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
 
 Kept = TypeVar("Kept")
@@ -153,7 +153,7 @@ class Fitted:
     def __getstate__(self) -> dict[str, Any]:
         """Like a saved model, a pickle or copy has no caches, solver's state or optimiser, which is code."""
         solver = replace(self.solver, optimizer=None) if isinstance(self.solver, SGD) else self.solver
-        return vars(replace(self, solver=solver, ending=None, encoder=replace(self.encoder)))
+        return vars(replace(self, solver=solver, ending=None, encoder=uncached(self.encoder)))
 
     def __repr__(self) -> str:
         source = (

@@ -1,5 +1,6 @@
 """What each draw expects of a feature before it has rows, and how much a row then says about it."""
 
+import dataclasses
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ class Expectations:
     _side_terms: dict[tuple[int, Known], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(replace(self, encoder=replace(self.encoder), _axes={}, _grams={}, _side_terms={}))
+        return vars(replace(self, encoder=uncached(self.encoder), _axes={}, _grams={}, _side_terms={}))
 
     @cached_property
     def newcomer(self) -> Newcomer:
@@ -219,6 +220,15 @@ class Expectations:
             d = np.dstack([linear[:, features], factors[:, features]]) - mean[:, number, None]
             covariances[:, number] = (d * share[:, None]).mT @ d
         return covariances
+
+
+def uncached(value: Any) -> Any:
+    """Nested dataclasses without what their cached properties hold. Arrays are shared."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{own.name: uncached(getattr(value, own.name)) for own in dataclasses.fields(value)}
+        )
+    return tuple(map(uncached, value)) if type(value) is tuple else value
 
 
 def prior_draws(
