@@ -1,8 +1,9 @@
 """What each draw expects of a feature before it has rows, and how much a row then says about it."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -57,6 +58,9 @@ class Expectations:
     _axes: dict[tuple[int, Known], Axes] = field(default_factory=dict)
     _grams: dict[int, np.ndarray] = field(default_factory=dict)
     _side_terms: dict[tuple[int, Known], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, encoder=uncached(self.encoder), _axes={}, _grams={}, _side_terms={}))
 
     @cached_property
     def newcomer(self) -> Newcomer:
@@ -216,6 +220,15 @@ class Expectations:
             d = np.dstack([linear[:, features], factors[:, features]]) - mean[:, number, None]
             covariances[:, number] = (d * share[:, None]).mT @ d
         return covariances
+
+
+def uncached(value: Any) -> Any:
+    """Nested dataclasses without what their cached properties hold. Arrays are shared."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{own.name: uncached(getattr(value, own.name)) for own in dataclasses.fields(value)}
+        )
+    return tuple(map(uncached, value)) if type(value) is tuple else value
 
 
 def prior_draws(
