@@ -47,7 +47,16 @@ def one_hot(rng, rows, width, rate=1.0):
 
 @pytest.mark.parametrize("scale", ["auto", "standard", "log", False])
 @pytest.mark.parametrize(
-    "form", [np.asarray, np.ndarray.tolist, untidy, sparse.csc_matrix, sparse.coo_array, sparse.lil_array]
+    "form",
+    [
+        np.asarray,
+        np.ndarray.tolist,
+        untidy,
+        sparse.csc_matrix,
+        sparse.coo_array,
+        sparse.lil_array,
+        sparse.dok_array,
+    ],
 )
 def test_a_matrix_encodes_as_the_table_of_its_columns(form, scale):
     rng = np.random.default_rng(0)

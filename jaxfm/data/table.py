@@ -21,6 +21,8 @@ def is_table(X: Any) -> bool:
     """Whether X has named columns."""
     if nw.dependencies.is_polars_lazyframe(X):
         raise TypeError("X is a lazy frame; pass X.collect().")
+    if sparse.issparse(X):  # The DOK format is a dict too.
+        return False
     return isinstance(X, Mapping | pa.Table | pa.RecordBatch) or nw.dependencies.is_into_dataframe(X)
 
 
@@ -79,7 +81,7 @@ def as_dense(X: Any) -> Shaped[np.ndarray, "rows columns"]:
 def n_rows(X: Any) -> int:
     if isinstance(X, Rows):
         return len(X.index)
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and is_table(X):
         return _common_length(X)
     return X.shape[0] if is_table(X) or sparse.issparse(X) or getattr(X, "ndim", 0) == 2 else len(as_dense(X))
 
@@ -104,7 +106,7 @@ def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
     index = np.flatnonzero(index) if index.dtype == bool else index.astype(np.int64, copy=False)
     if isinstance(X, Rows):
         return jax.tree.map(lambda part: np.asarray(part)[index], X)
-    if isinstance(X, Mapping):
+    if isinstance(X, Mapping) and is_table(X):
         return {name: _take_cells(column, index) for name, column in X.items()}
     if isinstance(X, pa.Table | pa.RecordBatch):
         # Arrow cannot take from string views.
