@@ -18,6 +18,8 @@ class Polynomial(NamedTuple):
 
 def to_polynomial(params: FMParams) -> Polynomial:
     """The polynomial with the same scores. Its `pairs` are V Vᵀ with a zero diagonal."""
+    if not isinstance(params, FMParams):
+        raise ValueError(f"to_polynomial needs an FM's parameters, not {type(params).__name__}.")
     if jnp.ndim(params.factors) != 2:
         raise ValueError("to_polynomial takes one draw: use jax.vmap(jaxfm.to_polynomial) for a posterior.")
     pairs = jnp.matmul(params.factors, params.factors.T, precision="highest")

@@ -43,7 +43,7 @@ def prior(model: FM | FFM, n_features: int, fields: Fields = None, side: tuple[S
     fields = checked_fields(n_features, fields)
     check_side(side, fields)
     if isinstance(model, FFM):
-        own = ModelFields(fields, n_features)
+        own = _recorded_fields(fields, n_features)
         return model.around(
             None, prior(FM(model.width(own.count), prior=model.prior), n_features, fields, side), own
         )
@@ -64,6 +64,13 @@ def prior(model: FM | FFM, n_features: int, fields: Fields = None, side: tuple[S
     bias = numpyro.sample("bias", dist.Normal(0, settings.bias)) if model.bias else _zero_bias()
     linear = numpyro.deterministic("linear", theta[:, 0] if model.linear else jnp.zeros(n_features))
     return FMParams(bias, linear, numpyro.deterministic("factors", theta[:, int(model.linear) :]))
+
+
+def _recorded_fields(numbers: Int[np.ndarray, " features"], n_features: int) -> ModelFields:
+    """Without this site, an FFM's samples would pass for those of a wide FM."""
+    fields = ModelFields(numbers, n_features)
+    numpyro.deterministic("model_fields", jnp.asarray(fields.numbers))
+    return fields
 
 
 def _deviations(
@@ -144,7 +151,7 @@ def model(
     """
     packed, finer = _as_packed(rows, n_features), None
     if isinstance(model, FFM):
-        finer = ModelFields(
+        finer = _recorded_fields(
             checked_fields(n_features, fields if model_fields is None else model_fields), n_features
         )
         packed = packed._replace(field=jnp.asarray(finer.numbers).at[packed.rows.index].get(mode="clip"))

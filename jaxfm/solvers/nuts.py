@@ -84,6 +84,4 @@ class NUTS(Sampler):
             **trace,
         }
         draw = draw_from_sites(mcmc.get_samples())
-        if problem.model_fields:
-            draw = draw._replace(params=problem.model.around(None, draw.params, problem.model_fields))
         return jax.tree.map(lambda part: np.asarray(part, np.float32), draw), trace

@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.packed import Packed, pack, pack_by_field
 from jaxfm.data.side import Side
 from jaxfm.models.core import blank_params, with_tables
+from jaxfm.models.ffm import FFMParams
 from jaxfm.models.fields import Fields
 from jaxfm.models.fm import FMParams
 from jaxfm.solvers.plan import padded_features
@@ -192,7 +193,11 @@ def draw_from_sites(sites: Mapping[str, Any]) -> Draw:
     """Pick the parameters and hyperparameters out of NumPyro's samples."""
     if missing := [name for name in FMParams._fields if name not in sites]:
         raise ValueError(f"The samples lack the sites {missing}, which `jaxfm.bayes.prior` records.")
-    params = FMParams(*(sites[name] for name in FMParams._fields))
+    params: Any = FMParams(*(sites[name] for name in FMParams._fields))
+    if "model_fields" in sites:
+        *leading, n_features = np.shape(sites["model_fields"])
+        first = np.asarray(sites["model_fields"])[(0,) * len(leading)]
+        params = FFMParams._make((*params, Fields(first, n_features)))
     return Draw(params, {name: sites[name] for name in HYPER_SITES if name in sites})
 
 
