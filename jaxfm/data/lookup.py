@@ -26,6 +26,7 @@ class Lookups(NamedTuple):
     def including(self, encoder: Encoder, rows: csr_array) -> "Lookups":
         """With the ids of these rows that are not here yet."""
         matrix, column_of = self.matrix, columns_of(encoder)
+        rows = csr_array((rows.data, rows.indices, rows.indptr), (rows.shape[0], len(column_of)))
         for owner, determined in self.columns.items():
             last = _last_rows(rows, column_of, owner)[: encoder.n_features]
             ids = np.flatnonzero((last >= 0) & (np.diff(matrix.indptr) == 0))
@@ -71,8 +72,7 @@ def find_lookups(encoder: Encoder, matrix: csr_array, apart: Sequence[Hashable] 
     if not (found := {owner: columns for owner, columns in found.items() if columns}):
         return None
     nothing = csr_array((encoder.n_features, len(column_of)), dtype=np.float32)
-    wide = csr_array((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], len(column_of)))
-    return Lookups(found, nothing).including(encoder, wide)
+    return Lookups(found, nothing).including(encoder, matrix)
 
 
 def columns_of(encoder: Encoder) -> Int[np.ndarray, " features+fields"]:

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.encoder import Columns
 from jaxfm.data.table import is_table
 from jaxfm.io import Labelled, Stream
-from jaxfm.models import Model, Params
+from jaxfm.models import DeepFM, Model, Params, XDeepFM
 from jaxfm.models.core import with_tables
 from jaxfm.models.fm import FM
 from jaxfm.solvers import NUTS, Solver
@@ -131,9 +131,21 @@ def _solve(
 
 
 def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
-    """Give the ids that only a side table has the weights that `update(side=)` would."""
+    """Give the ids that only a side table has the weights that `update(side=)` would.
+
+    Those that only a network's held-out rows have are as good as unseen, and get their field's average.
+    """
     rng = read_rng(key) if fitted.is_posterior else None
     bias, linear, factors = map(np.asarray, fitted.params[:3])
+    if isinstance(fitted.model, DeepFM | XDeepFM):
+        fields = fitted.encoder.fields
+        is_idle = fitted.encoder.seen & (fitted.counts == 0)
+        if (is_idle := is_idle & ~np.isin(fields, list(fitted.expectations.sides))).any():
+            mean, linear, factors = np.asarray(fitted.newcomer.mean), linear.copy(), factors.copy()
+            linear[:, is_idle], factors[:, is_idle] = (
+                mean[:, fields[is_idle], 0],
+                mean[:, fields[is_idle], 1:],
+            )
     for number, side in fitted.expectations.sides.items():
         late, first = np.flatnonzero(side.is_late), fitted.encoder.firsts[side.column]
         for ids in np.array_split(late, len(late) * fitted.n_draws // 2**19 + 1) if len(late) else ():

@@ -44,7 +44,8 @@ class Request(NamedTuple):
 class Prepared(NamedTuple):
     problem: Problem
     blank: Fitted  # the result, in all but its draws
-    spared: tuple[csr_array, Float[np.ndarray, " rows"]] | None = None  # rows held out to stop on
+    # Rows held out to stop on, their y and their weights.
+    spared: tuple[csr_array, Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]] | None = None
 
 
 def prepare(X: Any, y: Any, weights: Any, request: Request) -> Prepared:
@@ -73,7 +74,7 @@ def prepare(X: Any, y: Any, weights: Any, request: Request) -> Prepared:
         return Prepared(problem, blank)
     spared, kept = map(np.sort, np.split(np.random.default_rng(0).permutation(len(weight)), [count]))
     rest = replace(problem, matrix=matrix[kept], y=problem.y[kept], weight=weight[kept])
-    return Prepared(rest, blank, (matrix[spared], problem.y[spared]))
+    return Prepared(rest, blank, (matrix[spared], problem.y[spared], weight[spared]))
 
 
 def learn_units(

@@ -40,6 +40,8 @@ def prepare_stream(X: Any, y: Any, weights: Any, request: Request) -> Iterator[P
                 mass + sum_columns(matrix, weight, 2).astype(float),
             )
             total += float(weight.sum())
+            if blank.lookups and spool.n_rows > len(problem.y):  # for the ids that the sample lacks
+                blank = replace(blank, lookups=blank.lookups.including(spool.encoder, matrix))
         size = max(_SHARD_ENTRIES * len(problem.y) // max(problem.matrix.nnz, len(problem.y)), 2**12)
         with closing(spool.shards(min(size, 2**19))) as parts:
             shards: Iterator[Any] = (
@@ -50,7 +52,7 @@ def prepare_stream(X: Any, y: Any, weights: Any, request: Request) -> Iterator[P
                 first = next(shards)
                 count = min(count, len(first[1]) // 2)
                 spared, shards = (
-                    (first[0][:count], first[1][:count]),
+                    (first[0][:count], first[1][:count], first[2][:count]),
                     chain([[part[count:] for part in first]], shards),
                 )
                 del first

@@ -41,9 +41,13 @@ class _MeanLoss:
     """The validation loss of the average of the kept draws so far, or before those of the latest one."""
 
     def __init__(
-        self, as_fitted: Callable[[Draw], Fitted], matrix: csr_array, y: Float[np.ndarray, " rows"]
+        self,
+        as_fitted: Callable[[Draw], Fitted],
+        matrix: csr_array,
+        y: Float[np.ndarray, " rows"],
+        weight: Float[np.ndarray, " rows"] | None = None,
     ) -> None:
-        self.as_fitted, self.matrix, self.y = as_fitted, matrix, y
+        self.as_fitted, self.matrix, self.y, self.weight = as_fitted, matrix, y, weight
         self.batches: list[Batch] = []
         self.total, self.n_kept, self.loss = np.zeros(0), 0, np.nan
 
@@ -56,9 +60,10 @@ class _MeanLoss:
         count = self.n_kept + 1
         if isinstance(fitted.task, Regression):
             self.total = self.total + found if self.n_kept else found
-            self.loss = float(np.mean((self.total / count - self.y) ** 2)) * fitted.units.scale**2
+            losses = (self.total / count - self.y) ** 2 * fitted.units.scale**2
         else:
             self.total = np.logaddexp(self.total, found) if self.n_kept else found
-            self.loss = float(np.log(count) - self.total.mean())
+            losses = np.log(count) - self.total
+        self.loss = float(np.average(losses, weights=self.weight))
         self.n_kept += is_kept
         return self.loss
