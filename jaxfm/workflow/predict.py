@@ -130,7 +130,9 @@ def fit_of_rows(task: Pointwise, belief: Belief, y: Array, settings: None) -> Fl
 
 def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> np.ndarray:
     if is_stream(X):
-        return np.concatenate([_summary(fitted, chunk, summary, settings) for chunk in X], axis=-1)
+        if not (parts := [_summary(fitted, chunk, summary, settings) for chunk in X]):
+            raise ValueError("The stream has no chunks. A generator can be read only once.")
+        return np.concatenate(parts, axis=-1)
     X = X.X if isinstance(X, Labelled) else X
     return summarise(fitted, batches(fitted, design_for(check_fitted(fitted), X)), summary, settings)
 

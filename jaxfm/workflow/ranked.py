@@ -29,7 +29,7 @@ from jaxfm.workflow.catalogue import (
     read_exclude,
 )
 from jaxfm.workflow.fitted import Fitted, field_number
-from jaxfm.workflow.inputs import counted_rows, read_weights, separate
+from jaxfm.workflow.inputs import counted_rows, is_stream, read_weights, separate
 from jaxfm.workflow.towers import score_blocks
 
 _RARE_REPEATS = 0.01
@@ -149,6 +149,8 @@ def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
     """What `evaluate` judges a ranking on."""
     task, encoder = fitted.task, fitted.encoder
     assert isinstance(task, Ranking)
+    if is_stream(X):
+        raise ValueError("Ranking needs all the rows at once, so it takes no stream.")
     is_named = is_table(X) and (task.item is None or str(fitted.target) in map(str, column_names(X)))
     X, target, name, _, groups = ranked_rows(task, X, fitted.target if y is None and is_named else y, None)
     if not len(target):

@@ -101,6 +101,9 @@ def _carried_over(start: Fitted, problem: Problem, encoder: Encoder, units: Targ
     source = np.array([known.get(name, -1) for name in encoder.names])
     if (source < 0).all():
         raise ValueError("start has no feature in common with X.")
+    is_known, before, now = source >= 0, start.model_fields, problem.model_fields
+    if before and now and (before.numbers[source] != now.numbers)[is_known].any():
+        raise ValueError("start has its fields in another order: give X the columns in the order of its fit.")
     ratio = start.units.scale / units.scale
     if isinstance(old, Binary) and isinstance(new, Binary):
         ratio = _LOGITS_IN_A_PROBIT ** ((new.link == "logit") - (old.link == "logit"))
@@ -111,5 +114,4 @@ def _carried_over(start: Fitted, problem: Problem, encoder: Encoder, units: Targ
     if isinstance(new, Ordinal):
         cuts = np.asarray(start.hyper["cutpoints"])[-1] - np.asarray(start.params.bias)[-1]
         bias = np.append(cuts[0], np.log(np.diff(cuts) + 1e-6))
-    is_known = source >= 0
     return FMParams(bias, ratio * is_known * linear[source], ratio**0.5 * is_known[:, None] * factors[source])  # type: ignore[arg-type]
