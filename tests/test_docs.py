@@ -10,6 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FITTING_PAGES = [
     "README.md",
     "docs/fitting.md",
+    "docs/models.md",
     "docs/bayes.md",
     "docs/diagnostics.md",
     "docs/side.md",
