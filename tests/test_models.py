@@ -113,7 +113,7 @@ def test_gradients_match_finite_differences_of_the_paper(name):
         assert_allclose(np.vdot(slope, way), (up - down) / 2e-6, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("width", [5, 65])
+@pytest.mark.parametrize("width", [5, pytest.param(65, marks=slow)])
 def test_pooling_from_a_table_has_the_plain_forms_gradient(width):
     rng = np.random.default_rng(0)
     params = jaxfm.FMParams(0.0, rng.normal(size=9), rng.normal(size=(9, 3)))
@@ -127,6 +127,7 @@ def test_pooling_from_a_table_has_the_plain_forms_gradient(width):
     jax.tree.map(partial(assert_allclose, atol=1e-5), fast, plain)
 
 
+@slow
 def test_dropout_drops_its_share_and_keeps_the_mean():
     for mask in jax.jit(lambda key: _masks(Dropout(0.3, key), 2000, (7, 10)))(jax.random.key(0)):
         assert_allclose([np.mean(np.asarray(mask) == 0), np.asarray(mask).mean()], [0.3, 1], atol=0.025)
@@ -160,7 +161,7 @@ TASKS = {
     "groups": (jaxfm.Ranking(group="user"), lambda rating: np.digitize(rating, [-1, 0, 1])),
     "items": (jaxfm.Ranking(item="item", loss="softmax"), None),
 }
-QUICK = [("ffm", "regression"), ("deepfm", "binary"), ("xdeepfm", "ordinal")]
+QUICK = [("ffm", "regression"), ("deepfm", "binary")]
 CASES = [pytest.param(m, t, marks=() if (m, t) in QUICK else slow) for m in MODELS for t in TASKS]
 contract = pytest.mark.parametrize(("name", "task"), CASES)
 
@@ -287,7 +288,7 @@ def test_your_own_loop_trains_and_fit_goes_on_from_it(name):
     )
 
 
-@pytest.mark.parametrize(("name", "task"), QUICK)
+@pytest.mark.parametrize(("name", "task"), [*QUICK, pytest.param("xdeepfm", "ordinal", marks=slow)])
 def test_refusals(name, task):
     model = fitted(name, task)
     for solver in [jaxfm.Gibbs(), jaxfm.ALS()] + [jaxfm.NUTS()] * (name != "ffm"):
@@ -424,6 +425,7 @@ def test_the_held_out_tenth_counts_by_weight():
     assert model.trace["validation_loss"].max() < 3
 
 
+@slow
 def test_a_large_tables_penalty_is_learned_as_well_from_a_sample():
     rng, sizes = np.random.default_rng(0), [60_000, 10_000, 5]
     fields, n = np.repeat(np.arange(3), sizes), 100_000
