@@ -86,3 +86,8 @@ def test_recommend(run):
     assert "looks up 'cost'" in out
     assert numbers("test NDCG@10", out)[0] > 0.2
     assert out.count(": try [") == 3
+
+
+@pytest.mark.slow
+def test_click_log(run):
+    assert numbers("test AUC", run("click_log"))[0] > 0.72
