@@ -166,7 +166,7 @@ class _Estimator(BaseEstimator):
         """Tables stay as they are, since the encoder reads their types and matches their columns by name."""
         if not is_training:
             check_is_fitted(self)
-        if not issparse(X) and is_table(X):  # A DOK matrix is a dict.
+        if is_table(X):
             if is_training:
                 names = column_names(X)
                 self.n_features_in_, self.feature_names_in_ = len(names), np.array(names, object)

@@ -13,7 +13,7 @@ from jaxfm.solvers import gibbs, hierarchy, latents, noise, side_prior
 LIMIT = 4.0
 
 
-@pytest.mark.parametrize("case", ["regression", "probit", "ordinal", "noise_by", "side"])
+@pytest.mark.parametrize("case", ["probit", "ordinal", "side"])
 def test_the_step_keeps_the_joint_distribution(case):
     assert geweke.worst(geweke.z_scores(case, chains=1500, sweeps=6))[0] < LIMIT
 

@@ -149,7 +149,7 @@ def test_a_start_keeps_what_attributes_said_of_rare_ids(solver, tmp_path):
         ({"model": jaxfm.FM(3)}, "start has rank 2, and the model 3"),
         ({"y": Y["liked"]}, "cannot start Binary"),
         ({"X": {"other": X["user"]}, "categorical": ["other"]}, "no feature in common"),
-        ({"start": "model.safetensors"}, "must be a Fitted or FMParams"),
+        ({"start": "model.safetensors"}, "must be a Fitted or parameters"),
         ({"start": jaxfm.FMParams(0, np.zeros(3), np.zeros((3, 2)))}, r"shape \(15, 2\)"),
         ({"start": jaxfm.FMParams(np.nan, np.zeros(15), np.zeros((15, 2)))}, "NaN"),
     ],

@@ -72,6 +72,7 @@ def drive(
         for chain in range(chains):
             state, best = resumed.states[chain] if resumed else run.init(), (math.inf, 0)
             setbacks: list[int] = []
+            is_settling = patience and run.is_settling
             for step in range(done + 1, last + 1):
                 before, (state, figures) = state, run.step(derive_key(key, chain, step), state, run.data)
                 losses = {
@@ -99,7 +100,9 @@ def drive(
                     watch(draw)
                 if callback:
                     callback(dict(records[-1]))
-                if patience and step > best[1] and not (run.is_settling and run.is_settling(before, state)):
+                if is_settling and not is_settling(before, state):
+                    is_settling = None
+                if patience and step > best[1] and not is_settling:
                     setbacks.append(step)
                     # Each setback cuts the steps, so after many of them nothing moves any more.
                     if sum(each > best[1] for each in setbacks) >= patience or len(setbacks) >= 2 * patience:
