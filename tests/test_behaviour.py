@@ -65,7 +65,7 @@ REFUSED = [
     ({"task": Regression(noise_by="price")}, "id columns, which 'price' is not"),
     ({"task": Regression(noise_by="numbers")}, "id columns, which 'numbers' is not"),
     ({"task": Regression(noise_by="shop")}, "'shop' is not. There are: 'user', 'item'"),
-    ({"validation": X}, "validation must be a pair"),
+    ({"validation": (X,)}, "validation must be a pair"),
     ({"validation": ({"user": [0]}, [1.0])}, "no column 'item', 'price'"),
     ({"validation": (take(X, slice(0)), [])}, "no rows"),
     ({"y": Y["liked"], "validation": (X, Y["stars"])}, "but the labels are 0, 1"),
@@ -81,7 +81,7 @@ REFUSED = [
     ({"y": Y["stars"], "task": Ordinal(), "solver": ALS()}, "ALS cannot .* can: Gibbs, NUTS, SGD."),
     ({"y": Y["stars"], "task": Ordinal(noise_by="user"), "solver": SGD()}, "SGD cannot .* can: Gibbs, NUTS."),
     ({"task": Regression(noise_by="user"), "solver": ALS()}, "ALS cannot .* can: Gibbs, NUTS."),
-    ({"y": Y["liked"], "task": Binary("logit")}, "Gibbs cannot .* can: NUTS, SGD."),
+    ({"y": Y["liked"], "task": Binary("logit"), "solver": Gibbs()}, "Gibbs cannot .* can: NUTS, SGD."),
     ({"y": Y["liked"], "task": Binary("logit"), "solver": ALS()}, "ALS cannot .* can: NUTS, SGD."),
 ]
 

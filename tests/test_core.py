@@ -10,7 +10,7 @@ from scipy import sparse
 import jaxfm
 from jaxfm.data.packed import pack
 from jaxfm.data.rows import from_csr
-from jaxfm.models import fm
+from jaxfm.models import core, fm
 
 
 def literal_score(params, x):
@@ -121,4 +121,4 @@ def test_every_public_name_loads():
 
 
 def test_the_docstring_of_score_runs():
-    assert doctest.testmod(fm) == (0, 2)
+    assert doctest.testmod(core) == (0, 2)

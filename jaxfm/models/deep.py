@@ -61,10 +61,13 @@ class Compressed(NamedTuple):
         """Every map's sum over the rank, by its output weight."""
         maps = first = jax.lax.collapse(embeddings.mT, 0, 2)
         sums = jnp.zeros(len(first), first.dtype)
+        own = dropout and dropout._replace(key=jax.random.fold_in(dropout.key, 1))
+        masks = _masks(own, len(first), first.shape[1:] * len(self.filters))
         for depth, (filters, output) in enumerate(zip(self.filters, self.outputs, strict=True), start=1):
             # The read-out is linear, so it folds into the filters, and the last maps are never formed.
             sums += fm.dot(
-                _matmul(maps, jnp.tensordot(output, filters, 1, precision="highest"), dropout), first
+                _matmul(maps, jnp.tensordot(output, filters, 1, precision="highest"), dropout),
+                first * masks[depth - 1],
             )
             if depth < len(self.filters):
                 products = (maps[:, :, None] * first[:, None]).reshape(len(first), -1)
