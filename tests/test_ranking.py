@@ -120,7 +120,7 @@ def test_als_folds_in_a_new_user_exactly(tmp_path):
     fitted = jaxfm.load(tmp_path / "model")
     newer = jaxfm.update(fitted, {"user": [99] * 3, "item": [0, 3, 3]})
     newer = jaxfm.update(newer, {"user": [99], "item": [7]})
-    items, confidence = towers_of(fitted)[1], np.log2(1 + np.bincount([0, 3, 3, 7], minlength=30))
+    items, confidence = towers_of(fitted)[1], np.bincount([0, 3, 3, 7], minlength=30)
     flat, per_row = np.asarray(fitted.hyper["penalty"])[0, 0]
     gram = (items.T * (confidence + float(fitted.hyper["unobserved"][0]))) @ items
     exact = np.linalg.solve(gram + (flat + per_row * confidence.sum()) * np.eye(3), confidence @ items)

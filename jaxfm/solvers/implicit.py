@@ -26,8 +26,8 @@ from jaxfm.solvers.plan import Plan, Tiles
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, filled
 from jaxfm.tasks.ranking import confidence
 
-SWEEPS = 8  # by default
-_RATIO = 12.0  # of the weight on all pairs to that on the chosen ones
+SWEEPS = 10  # by default
+_RATIO = 25.0  # of the weight on all pairs to that on the chosen ones
 Table = Float[Array, "features rank"]
 
 
@@ -51,13 +51,16 @@ def prepare(problem: Problem, l2: Setting) -> Run:
     usage, params = penalty.usage(pairs), pairs.first_params()
     sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)
     used = sizes[sizes > 0]
-    unobserved = _RATIO * pairs.weight.sum() / used.prod()
+    # Where choices repeat, how often tells more than whether, so other pairs and the penalty count less.
+    repeats = max(pairs.weight.mean(), 1) ** 2
+    ratio = max(_RATIO / repeats, 2)
+    unobserved = ratio * pairs.weight.sum() / used.prod()
     first = penalty.first_penalty(pairs, problem.task, usage, l2)
     if l2 is None:
         # The penalty shrinks each singular value of the normalised matrix of choices by a like amount, and
         # `noise` is the largest that chance alone would give.
         noise = min(np.sqrt(used / problem.weight.sum()).sum(), 0.6)
-        per_row = 1.3 * noise**2 / (1 + _RATIO)
+        per_row = 2.2 * noise**2 / repeats / (1 + ratio)
         flat = per_row * unobserved * used.prod() / np.maximum(sizes, 1)[:, None]
         first = first._replace(flat=filled(first.flat.shape, flat), per_row=filled(first.flat.shape, per_row))
     training, layout = sweep.lay_out(pairs)[0], side.lay_out(pairs, len(params.linear))
@@ -176,10 +179,10 @@ def _distinct_pairs(problem: Problem) -> Problem:
     assert problem.choices is not None
     queries, chosen, items, features = problem.choices
     shape = len(problem.fields), items.shape[0]
-    met = csr_array(((problem.weight * problem.y).astype("f4"), (queries.indices, chosen)), shape)
+    met = csr_array(((problem.weight * confidence(problem.y)).astype("f4"), (queries.indices, chosen)), shape)
     indices = np.column_stack(
         [np.repeat(np.arange(shape[0], dtype="i4"), np.diff(met.indptr)), features[met.indices].astype("i4")]
     )
     starts = np.arange(0, indices.size + 1, 2)
     matrix = csr_array((np.ones(indices.size, "f4"), indices.ravel(), starts), (met.nnz, shape[0]))
-    return replace(problem, matrix=matrix, y=np.ones(met.nnz), weight=confidence(met.data).astype(float))
+    return replace(problem, matrix=matrix, y=np.ones(met.nnz), weight=met.data.astype(float))

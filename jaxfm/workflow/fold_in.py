@@ -57,7 +57,7 @@ def fold_in(
 
     if task.loss == "squared":
         items, numbers = np.unique(chosen, return_inverse=True)
-        met = live.T @ csr_array((rows.weight * rows.y, numbers, np.arange(len(chosen) + 1)))
+        met = live.T @ csr_array((rows.weight * confidence(rows.y), numbers, np.arange(len(chosen) + 1)))
         gram = fitted.expectations.gram(catalogue.field)
         return _least_squares(fitted, features, first, csr_array(met), np.asarray(pools(items).factors), gram)
     chance = rival_chances(task, popularity)
@@ -79,7 +79,7 @@ def _least_squares(
     vectors: Float[np.ndarray, "items rank"],
     gram: Float[np.ndarray, "rank rank"],
 ) -> Factors:
-    """The objective of `ALS`, solved exactly for ids without old rows. `met` sums their strengths by item."""
+    """The objective of `ALS`, solved exactly for ids without old rows. `met` sums confidences by item."""
     assert fitted.counts is not None
     field, hyper = fitted.encoder.fields[features[0]], fitted.draws.hyper
     (flat, per_row), identity = np.asarray(hyper["penalty"])[0, field], np.eye(fitted.model.rank)
@@ -93,7 +93,7 @@ def _least_squares(
     ).T
     for at, count in enumerate(fitted.counts[features]):
         own = slice(*met.indptr[at : at + 2])
-        partners, weight = vectors[met.indices[own]], confidence(met.data[own])
+        partners, weight = vectors[met.indices[own]], met.data[own]
         precision = base + count * each + (partners.T * weight) @ partners + per_row * weight.sum() * identity
         downhill = (weight * (1 - partners @ moved[at])) @ partners - per_row * weight.sum() * moved[at]
         moved[at] += np.linalg.solve(precision, downhill)
