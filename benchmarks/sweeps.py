@@ -48,9 +48,9 @@ CLICKS_FFM = SGD(epochs=3)
 STREAMING = SGD(epochs=1)
 
 # Time limits in seconds, or None. A row says so if its limit was hit.
-HISTORY_MYFM_SECONDS: float | None = 400
+HISTORY_MYFM_SECONDS: float | None = 330
 STUDENTS_SECONDS: float | None = 60
-TORCHFM_SECONDS: float | None = 120  # for each model
+TORCHFM_SECONDS: float | None = 90  # for each model
 
 
 def model(name: str, rank: int) -> Any:

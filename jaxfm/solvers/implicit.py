@@ -51,16 +51,13 @@ def prepare(problem: Problem, l2: Setting) -> Run:
     usage, params = penalty.usage(pairs), pairs.first_params()
     sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)
     used = sizes[sizes > 0]
-    # Where choices repeat, how often tells more than whether, so other pairs and the penalty count less.
-    repeats = max(pairs.weight.mean(), 1) ** 2
-    ratio = max(_RATIO / repeats, 2)
-    unobserved = ratio * pairs.weight.sum() / used.prod()
+    unobserved = _RATIO * pairs.weight.sum() / used.prod()
     first = penalty.first_penalty(pairs, problem.task, usage, l2)
     if l2 is None:
         # The penalty shrinks each singular value of the normalised matrix of choices by a like amount, and
         # `noise` is the largest that chance alone would give.
         noise = min(np.sqrt(used / problem.weight.sum()).sum(), 0.6)
-        per_row = 2.2 * noise**2 / repeats / (1 + ratio)
+        per_row = 2.2 * noise**2 / (1 + _RATIO)
         flat = per_row * unobserved * used.prod() / np.maximum(sizes, 1)[:, None]
         first = first._replace(flat=filled(first.flat.shape, flat), per_row=filled(first.flat.shape, per_row))
     training, layout = sweep.lay_out(pairs)[0], side.lay_out(pairs, len(params.linear))
