@@ -78,7 +78,8 @@ class Ordinal:
         return label_codes(y, target.labels).astype(np.float64)
 
     def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
-        return belief.levels[0] + (jnp.diff(belief.levels)[:, None, None] * _above(belief)).sum(0)
+        # As a product, since XLA is many times slower to sum over a leading axis on a CPU.
+        return belief.levels[0] + jnp.tensordot(jnp.diff(belief.levels), _above(belief), 1, precision="highest")
 
     def log_likelihood(self, belief: Belief, y: Float[Array, " rows"]) -> Float[Array, "draws rows"]:
         assert belief.cutpoints is not None
