@@ -79,7 +79,9 @@ class Ordinal:
 
     def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
         # As a product, since XLA is many times slower to sum over a leading axis on a CPU.
-        return belief.levels[0] + jnp.tensordot(jnp.diff(belief.levels), _above(belief), 1, precision="highest")
+        return belief.levels[0] + jnp.tensordot(
+            jnp.diff(belief.levels), _above(belief), 1, precision="highest"
+        )
 
     def log_likelihood(self, belief: Belief, y: Float[Array, " rows"]) -> Float[Array, "draws rows"]:
         assert belief.cutpoints is not None
