@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import NEW_X, NEW_Y, SOLVERS, TASKS, X, Y, fit, fitted, simulate, take
 
 import jaxfm
-from jaxfm import ALS, NUTS, SGD, Binary, Ordinal, Regression
+from jaxfm import ALS, NUTS, SGD, Binary, Gibbs, Ordinal, Regression
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 

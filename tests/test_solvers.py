@@ -177,7 +177,7 @@ def test_a_step_is_a_batchs_mean_when_a_long_row_enlarges_the_batches():
     """The rows make two batches of about eight, and each step closes a tenth of the gap."""
     X, y = np.zeros((16, 3000)), np.tile([1.0, -1.0], 8)
     X[0], X[:, 0] = 1, y
-    solver = SGD(optax.sgd(0.1), epochs=1, batch_size=1, l2=0)
+    solver = SGD(optax.sgd(0.1), epochs=1, batch_size=2, l2=0)
     fitted = jaxfm.fit(X, y, model=jaxfm.FM(0), task=jaxfm.Regression(), solver=solver, **AS_IS)
     assert fitted.params.linear[0, 0] == pytest.approx(1 - 0.9**2, abs=0.002)
 
