@@ -50,6 +50,7 @@ def test_the_kernels_samples_drive_predictive_and_log_likelihood(mcmc):
     assert stats.kstest(np.ravel(noise), "norm").pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_thinning_and_continuing_follow_one_chain(mcmc):
     thinned = run(thinning=5)
     np.testing.assert_allclose(thinned.get_samples()["bias"], mcmc.get_samples()["bias"][4::5], atol=1e-3)
@@ -58,7 +59,8 @@ def test_thinning_and_continuing_follow_one_chain(mcmc):
     assert thinned.last_state.sampler.sweeps == 900
 
 
-@pytest.mark.parametrize("method", ["vectorized", pytest.param("sequential", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["vectorized", "sequential"])
+@pytest.mark.slow
 def test_chains_differ_and_agree(method):
     samples = run(num_chains=2, chain_method=method).get_samples(group_by_chain=True)
     one, other = (

@@ -120,6 +120,7 @@ def test_draws_beyond_the_budget_are_thinned_and_the_summary_says_so():
         ("gibbs", "ordinal"),
     ],
 )
+@pytest.mark.slow
 def test_the_last_validation_loss_is_that_of_the_result(solver, task):
     (settings, target), seen = TASKS[task], []
     chosen = replace(SOLVERS[solver], **{"gibbs": {"chains": 2}, "sgd": {"patience": None}}.get(solver, {}))

@@ -148,6 +148,7 @@ def test_an_interval_follows_the_prediction(run, fitted):
 
 
 @pytest.mark.parametrize(("labels", "option"), [((1, 2, 3), ""), (("1", "2", "3+"), "--labels 1,2,3+")])
+@pytest.mark.slow
 def test_ordinal_with_chains_and_noise_by(run, labels, option):
     frame = FRAME.assign(liked=np.array(labels)[np.digitize(FRAME.price, [-0.5, 0.5])])
     frame.to_csv("train.csv", index=False)

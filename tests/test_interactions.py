@@ -57,6 +57,7 @@ def assert_strongest(found, fitted, k, level=0.9):
     np.testing.assert_allclose([pair[2:] for pair in found], figures, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_planted_interactions_are_recovered_in_the_targets_units():
     table, fitted = planted()
     first, second, *rest = jaxfm.interactions(fitted, level=0.999)

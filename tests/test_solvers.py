@@ -40,6 +40,7 @@ def test_a_target_without_noise_is_fitted_exactly(weight):
     np.testing.assert_allclose(jaxfm.predict(fitted, table), y, atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_bag_of_words_is_fitted():
     rng = np.random.default_rng(0)
     X = sparse.random_array(
@@ -53,6 +54,7 @@ def test_a_bag_of_words_is_fitted():
     assert rmse(jaxfm.predict(fitted, X[2500:]), truth[2500:]) < 0.1 * truth[2500:].std()
 
 
+@pytest.mark.slow
 def test_rank_zero_gibbs_matches_the_closed_form_posterior():
     """Given the field's variance the model is conjugate, and that is summed over on a grid."""
     rng = np.random.default_rng(0)

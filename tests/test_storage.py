@@ -66,6 +66,7 @@ def test_nuts_comes_back(path):
     assert_array_equal(jaxfm.interval(loaded, ROWS), jaxfm.interval(model, ROWS))
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_predictions_and_intervals(path):
     jaxfm.save(model := fitted("gibbs", "noise_by"), path)
     script = """

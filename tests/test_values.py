@@ -93,6 +93,7 @@ def test_ordered_categories_of_numbers_still_make_a_regression():
 
 
 @by_default("gibbs")
+@pytest.mark.slow
 def test_heavy_tailed_counts_do_as_well_as_their_logarithms(solver):
     def counted(seed):
         table, _ = simulate(8000, seed)
