@@ -2,15 +2,12 @@
 
 import json
 import os
-import secrets
 from dataclasses import asdict, fields, replace
-from pathlib import Path
 from typing import Any, get_args
 
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import cell_text
@@ -26,6 +23,7 @@ from jaxfm.solvers.l2 import L2
 from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Task
 from jaxfm.tasks.target import Target
+from jaxfm.workflow.atomic import write_whole
 from jaxfm.workflow.fitted import Fitted, check_fitted
 from jaxfm.workflow.newcomer import Newcomer
 from jaxfm.workflow.outside import named_arrays, on_device
@@ -59,12 +57,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         groups["params"]["fields"] = fitted.model_fields.numbers
     if fitted.lookups:
         groups["lookups"] = {name: getattr(fitted.lookups.matrix, name) for name in _CSR}
-    # safetensors scrambles arrays that are not C-ordered.
-    arrays = {
-        f"{group}/{name}": np.asarray(array, order="C")
-        for group in groups
-        for name, array in groups[group].items()
-    }
+    arrays = {f"{group}/{name}": array for group in groups for name, array in groups[group].items()}
     meta = {
         "format": FORMAT,
         "model": {"kind": type(fitted.model).__name__, **asdict(fitted.model)},
@@ -75,26 +68,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "lookups": list(fitted.lookups.columns.items()) if fitted.lookups else [],
         **{name: getattr(fitted, name) for name in ("is_posterior", "target", "n_rows", "one_hot", "chains")},
     }
-    metadata = {"jaxfm": json.dumps(meta, default=_plain)}
-    final = Path(os.path.realpath(path))
-    if final.exists() and not final.is_file():
-        raise OSError(f"Cannot save to {path}: it is not a regular file.")
-    draft = final.with_name(f".jaxfm-{secrets.token_hex(8)}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        mode = (final if final.exists() else draft).stat().st_mode
-        safetensors.numpy.save_file(arrays, draft, metadata)
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)
-        draft.replace(final)
-    except OSError as error:
-        raise type(error)(f"Cannot save to {path}: {error.strerror or error}") from error
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Cannot save to {path}: {error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    write_whole(path, arrays, {"jaxfm": json.dumps(meta, default=_plain)})
 
 
 def load(path: str | os.PathLike[str]) -> Fitted:
