@@ -1,0 +1,53 @@
+# The public names. Type checkers read this file, and so does `__init__.py`.
+
+from . import bayes as bayes
+from . import io as io
+from . import plot as plot
+from . import sklearn as sklearn
+from .data.columns import Id as Id
+from .data.columns import Number as Number
+from .data.columns import Tokens as Tokens
+from .data.encoder import Encoder as Encoder
+from .data.encoder import encode as encode
+from .data.encoder import encoder as encoder
+from .data.rows import Rows as Rows
+from .models import FFM as FFM
+from .models import DeepFM as DeepFM
+from .models import DeepFMParams as DeepFMParams
+from .models import FFMParams as FFMParams
+from .models import XDeepFM as XDeepFM
+from .models import XDeepFMParams as XDeepFMParams
+from .models.core import init as init
+from .models.core import score as score
+from .models.fm import FM as FM
+from .models.fm import FMParams as FMParams
+from .models.fm import Prior as Prior
+from .models.polynomial import from_polynomial as from_polynomial
+from .models.polynomial import to_polynomial as to_polynomial
+from .solvers import ALS as ALS
+from .solvers import NUTS as NUTS
+from .solvers import SGD as SGD
+from .solvers import Gibbs as Gibbs
+from .solvers.l2 import L2 as L2
+from .tasks import Binary as Binary
+from .tasks import Ordinal as Ordinal
+from .tasks import Ranking as Ranking
+from .tasks import Regression as Regression
+from .workflow.diagnose import diagnose as diagnose
+from .workflow.export import to_params as to_params
+from .workflow.fit import fit as fit
+from .workflow.fitted import Fitted as Fitted
+from .workflow.interactions import interactions as interactions
+from .workflow.outside import from_params as from_params
+from .workflow.predict import evaluate as evaluate
+from .workflow.predict import interval as interval
+from .workflow.predict import predict as predict
+from .workflow.predict import predict_draws as predict_draws
+from .workflow.predict import probabilities as probabilities
+from .workflow.recommend import recommend as recommend
+from .workflow.recommend import similar as similar
+from .workflow.storage import load as load
+from .workflow.storage import save as save
+from .workflow.update import update as update
+
+__version__: str
