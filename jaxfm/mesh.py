@@ -47,7 +47,7 @@ def shard(mesh: Mesh | None, tree: Tree, axis: int = 0) -> Tree:
     return jax.tree.map(partial(jax.make_array_from_process_local_data, sharding), tree)
 
 
-def place(mesh: Mesh | None, tree: Tree, like: Tree | None = None) -> Tree:
+def place(mesh: Mesh | None, tree: Tree, like: Any = None) -> Tree:
     """Whole arrays on the mesh: divided if they or `like` already are, or else a copy on each device."""
     if mesh is None:
         return jax.device_put(tree)
@@ -56,12 +56,15 @@ def place(mesh: Mesh | None, tree: Tree, like: Tree | None = None) -> Tree:
         sharding = NamedSharding(mesh, _spec(model))
         if isinstance(array, jax.Array) and array.sharding == sharding:
             return array
+        if sharding.is_fully_addressable:
+            return jax.device_put(array, sharding)
+        # Across processes, device_put would first send the whole array around to compare it.
         return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
 
     return jax.tree.map(placed, tree, tree if like is None else like)
 
 
-def whole(mesh: Mesh | None, tree: Tree) -> Tree:
+def replicated(mesh: Mesh | None, tree: Tree) -> Tree:
     """Inside compiled code, all of each array on every device."""
     return (
         tree if mesh is None else jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
@@ -71,6 +74,11 @@ def whole(mesh: Mesh | None, tree: Tree) -> Tree:
 def over_devices(sums: Tree) -> Tree:
     """Sums over one device's rows become sums over all rows. Outside `on_each_device` they are already."""
     return jax.lax.psum(sums, AXIS) if AXIS in jax.sharding.get_abstract_mesh().manual_axes else sums
+
+
+def sum_rows(values: jax.Array) -> jax.Array:
+    """Over the last axis, and the devices."""
+    return over_devices(values.sum(-1))
 
 
 def on_each_device(mesh: Mesh | None, step: Callable, *settings: Any) -> Callable:

@@ -19,7 +19,7 @@ def test_a_colour_stays_in_one_field_and_never_shares_a_row(seed):
     X = rng.random((40, 200)) < rng.choice([0.002, 0.05, 0.9])
     fields = rng.permutation(np.arange(200) % rng.integers(1, 4))
     matrix = sparse.csc_array(X)
-    colours = colour(matrix.indptr, matrix.indices, fields)
+    colours = colour(matrix.indptr, matrix.indices, fields, X.sum(0))
     for number in range(colours.max() + 1):
         assert X[:, colours == number].sum(1).max() <= 1
         assert len(set(fields[colours == number])) == 1

@@ -1,6 +1,6 @@
 """An encoder for more rows than memory holds: what a sample cannot tell is counted over all of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts
 from jaxfm.data.chunks import joined_cells
-from jaxfm.data.columns import Number, Tokens
+from jaxfm.data.columns import Kind, Number, Tokens
 from jaxfm.data.encoder import Encoder, matrix_fields, of_columns
 from jaxfm.data.kinds import Table
 from jaxfm.data.matrix_code import MatrixCode, fit_matrix, is_almost_empty
@@ -74,16 +74,27 @@ class TableCensus:
             return replace(code, has_gaps=code.has_gaps or bool(np.isnan(amounts).any()))
         return replace(code, has_gaps=code.has_gaps or cells.null_count > 0)
 
-    def _refitted(self, sampled: LabelCode) -> LabelCode:
+    def _refitted(self, sampled: LabelCode) -> ColumnCode:
         ids, weights, rows = self.tallies[sampled.name].merged().columns
         if isinstance(sampled.kind, Tokens):
             labels = sampled.including(ids)[0].labels
             return replace(sampled, labels=labels, has_gaps=sampled.has_gaps or not len(labels))
-        # Each id once, with the weight of all its rows, stands for the whole column.
-        code, counts = fit_column(sampled.name, sampled.kind, ids, to_numpy(weights)), to_numpy(rows)
-        assert isinstance(code, LabelCode)
-        share = float(np.average(code.is_rare(ids), weights=counts)) if code.has_rare else 0.0
-        return replace(code, rare_share=share, all_distinct=code.all_distinct and bool(counts.max() == 1))
+        return fit_tally(sampled.name, sampled.kind, ids, to_numpy(weights), to_numpy(rows))
+
+
+def fit_tally(
+    name: Hashable,
+    kind: Kind,
+    cells: pa.Array,
+    weights: Float[np.ndarray, " n"],
+    rows: Float[np.ndarray, " n"],
+) -> ColumnCode:
+    """The code of a column, from cells that each stand for some rows and their weight."""
+    code = fit_column(name, kind, cells := decoded(cells), weights)
+    if not isinstance(code, LabelCode):
+        return code
+    share = float(np.average(code.is_rare(code.read(cells)), weights=rows)) if code.has_rare else 0.0
+    return replace(code, rare_share=share, all_distinct=code.all_distinct and bool(rows.max() == 1))
 
 
 def _tally(ids: pa.Array, weights: Float[np.ndarray, " n"], rows: Float[np.ndarray, " n"]) -> pa.RecordBatch:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int, Shaped
+from jaxtyping import ArrayLike, Int, Shaped
 from scipy.sparse import csr_array
 
 from jaxfm.data.rows import Rows
@@ -24,13 +25,18 @@ def round_up(size: int, least: int = 1, steps: int = 4) -> int:
     return -(-size // unit) * unit
 
 
-def pack(matrix: csr_array, slots: int, *, steps: int = 4) -> tuple[Packed, Int[np.ndarray, " rows"]]:
-    """Pack `matrix` into chunks of about `slots` rows. Also returns each row's place among all slots."""
+def pack(
+    matrix: csr_array, slots: int, *, steps: int = 4, width: int = 0
+) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+    """Pack `matrix` into chunks of about `slots` rows. Also returns each row's place among all slots.
+
+    A `width` that holds every row makes the shape independent of the rows' lengths.
+    """
     lengths = np.diff(matrix.indptr)
     longest, typical = int(lengths.max(initial=1)), matrix.nnz / max(len(lengths), 1)
     # A chunk of one slot is asked to hold one row alone, which is worth much more padding.
-    if longest <= 1.5 * typical + 2 or longest * len(lengths) <= (2**26 if slots == 1 else 2**14):
-        width, head = round_up(longest, steps=2 * steps), None
+    if width or longest <= 1.5 * typical + 2 or longest * len(lengths) <= (2**26 if slots == 1 else 2**14):
+        width, head = round_up(width or longest, steps=2 * steps), None
         place = np.arange(len(lengths))
         chunks = round_up(-(-len(lengths) // slots), steps=steps)
     else:
@@ -78,11 +84,28 @@ def pack_by_field(
     return packed._replace(field=fields[packed.rows.index]), place
 
 
+def dealt(
+    packed: Packed, place: Int[np.ndarray, " rows"], hands: int, chunks: int
+) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+    """The chunks, padded to at least `chunks`, dealt in turn into equal hands that lie end to end."""
+    (present, slots), each = packed.rows.index.shape[:2], -(-chunks // hands)
+    if hands == 1 and present == chunks:
+        return packed, place
+    target = np.arange(present) % hands * each + np.arange(present) // hands
+
+    def moved(part: np.ndarray) -> np.ndarray:
+        whole = np.zeros((hands * each, *part.shape[1:]), part.dtype)
+        whole[target] = part
+        return whole
+
+    return jax.tree.map(moved, packed), target[place // slots] * slots + place % slots
+
+
 def in_slots(
-    values: Float[np.ndarray, " rows"], packed: Packed, place: Int[np.ndarray, " rows"]
-) -> Float[np.ndarray, " slots"]:
+    values: Shaped[np.ndarray, " rows"], packed: Packed, place: Int[np.ndarray, " rows"], dtype: str = "f4"
+) -> Shaped[np.ndarray, " slots"]:
     """Each row's value in its first slot, and zero elsewhere."""
-    slots = np.zeros(np.prod(packed.rows.index.shape[:2]), np.float32)
+    slots = np.zeros(np.prod(packed.rows.index.shape[:2]), dtype)
     slots[place] = values
     return slots
 

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
+from jaxfm.mesh import on_each_device, sum_rows
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import implicit, penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import draw_gaussian
@@ -59,7 +60,7 @@ class ALS:
         fit = side_penalty.init(data.side, problem)
         first = penalty.first_penalty(problem, task, usage, self.l2, centre=fit and fit.centre)
         state = State(params, first, penalty.first_count(problem), fit)
-        bound = partial(step, model, task, self.l2 is None)
+        bound = on_each_device(problem.mesh, step, model, task, self.l2 is None)
         return Run(
             lambda: state,
             bound,
@@ -92,9 +93,9 @@ def step(
     )
     score, cache = sweep.score_slots(params, packed, plan)
     deviance, slope, curvature = penalty.derivatives(task, params.bias, score, y)
-    loss = (weight * deviance).sum() / usage.total_weight
+    loss = sum_rows(weight * deviance) / usage.total_weight
     prior, centre = state.penalty, state.side and state.side.centre
-    mean_curvature = (weight * curvature).sum() / usage.total_weight
+    mean_curvature = sum_rows(weight * curvature) / usage.total_weight
     if learns_penalty:
         dispersion = loss if isinstance(task, Regression) else None
         learned = penalty.learn(prior, params, centre, usage, mean_curvature, dispersion)
@@ -103,7 +104,7 @@ def step(
 
     # Neither deviance curves more than a squared error does, so lowering this one lowers them (EM).
     target = score - slope
-    shift = (weight * -slope).sum() / usage.total_weight if model.bias else 0
+    shift = sum_rows(weight * -slope) / usage.total_weight if model.bias else 0
     if model.bias and prior.bias is not None:
         pull = prior.bias / usage.total_weight
         objective, shift = objective + pull * params.bias**2, (shift - pull * params.bias) / (1 + pull)

@@ -11,7 +11,7 @@ from jaxfm.data.packed import round_up
 from jaxfm.data.rows import Rows, from_csr
 from jaxfm.models.fm import FMParams, Pool, dot, take, total
 from jaxfm.solvers.gaussian import matmul
-from jaxfm.solvers.problem import Choices
+from jaxfm.solvers.problem import Problem
 from jaxfm.tasks import Ranking
 
 RIVALS = {"softmax": 128, "bpr": 32}
@@ -54,12 +54,12 @@ def rival_chances(task: Ranking, popularity: Float[np.ndarray, " items"]) -> Flo
     return chance / chance.sum()
 
 
-def make_shelf(
-    task: Ranking, choices: Choices, weight: Float[np.ndarray, " rows"], n_batches: int, size: int
-) -> Shelf:
+def make_shelf(task: Ranking, problem: Problem, n_batches: int, size: int) -> Shelf:
+    choices = problem.choices
+    assert choices is not None
     n_items, n_rivals = choices.items.shape[0], RIVALS[str(task.loss)]
-    chance = rival_chances(task, np.bincount(choices.chosen, weight, n_items))
-    times = np.bincount(choices.chosen, minlength=n_items) + n_batches * n_rivals * chance
+    chance = rival_chances(task, problem.total(np.bincount(choices.chosen, problem.weight, n_items)))
+    times = problem.total(np.bincount(choices.chosen, minlength=n_items)) + n_batches * n_rivals * chance
     held = np.bincount(choices.items.indices, np.repeat(times, np.diff(choices.items.indptr)), size)
     spare = (0, round_up(n_items, least=64) - n_items)
     rows = Rows(*(np.pad(part, [spare, (0, 0)]) for part in from_csr(choices.items)))  # type: ignore[arg-type]

@@ -1,28 +1,38 @@
 """Sets of features that never share a row, and so can be solved for at once."""
 
+from functools import reduce
+
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Int
+from scipy.sparse import csc_array
+
+from jaxfm import processes
+
+_BLOCK = 2**16
 
 
 def colour(
     starts: Int[np.ndarray, " features+1"],
     rows: Int[np.ndarray, " entries"],
     fields: Int[np.ndarray, " features"],
+    counts: Int[np.ndarray, " features"],
 ) -> Int[np.ndarray, " features"]:
     """A colour for each feature, given its rows as in a CSC matrix. A colour stays within one field.
 
-    Features without rows get the last colours, apart from all others.
+    Features choose in the order of their `counts` of rows. Those without get the last colours, apart from
+    all others.
     """
-    counts = np.diff(starts)
+    lengths = np.diff(starts)
     n_rows = int(rows.max(initial=0)) + 1
     order = np.lexsort((-counts, fields))
-    field_of_entry = np.repeat(fields.astype(np.int32), counts)
+    field_of_entry = np.repeat(fields.astype(np.int32), lengths)
     if (np.diff(fields) < 0).any():
         by_field = np.argsort(field_of_entry, kind="stable")
         rows_by_field = rows[by_field]
     else:
         rows_by_field = rows
-    entry_ends = np.cumsum(np.bincount(fields, counts)).astype(np.int64)
+    entry_ends = np.cumsum(np.bincount(fields, lengths)).astype(np.int64)
     members = np.split(order, np.cumsum(np.bincount(fields))[:-1])
     colours, n_colours = np.zeros(len(fields), np.int64), 0
     last_entry = np.empty(n_rows, np.int64)
@@ -36,6 +46,29 @@ def colour(
         n_colours += local.max(initial=-1) + 1
     colours[counts == 0] = n_colours + np.unique(fields[counts == 0], return_inverse=True)[1]
     return colours
+
+
+def colour_shared(
+    mesh: Mesh | None,
+    starts: Int[np.ndarray, " features+1"],
+    rows: Int[np.ndarray, " entries"],
+    fields: Int[np.ndarray, " features"],
+    counts: Int[np.ndarray, " features"],
+) -> Int[np.ndarray, " features"]:
+    """The colours that one process would give all rows. Each pair of amounts that meet stands for a row."""
+    by_feature = csc_array((np.ones(len(rows), bool), rows, starts), (rows.max(initial=0) + 1, len(fields)))
+    pairs = [np.zeros((0, 2), int)]
+    for field in range(fields.max() + 1):
+        members = np.flatnonzero(fields == field)
+        if np.diff((table := by_feature[:, members].tocsr()).indptr).max() > 1:
+            blocks = (
+                table[at : at + _BLOCK].toarray().astype("f4") for at in range(0, table.shape[0], _BLOCK)
+            )
+            meetings = reduce(np.add, (block.T @ block for block in blocks))
+            pairs.append(members[np.argwhere(np.triu(meetings, 1))])
+    met = np.concatenate(processes.gather(mesh, np.concatenate(pairs))).ravel()
+    stand_ins = csc_array((np.ones(len(met)), (np.arange(len(met)) // 2, met)), (len(met), len(fields)))
+    return colour(stand_ins.indptr, stand_ins.indices, fields, counts)
 
 
 def _greedy(

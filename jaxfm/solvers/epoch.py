@@ -8,19 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from optax import GradientTransformation as Optimizer
 
 from jaxfm.data.packed import Packed
+from jaxfm.mesh import replicated
 from jaxfm.models import DeepFM, Model, XDeepFM
 from jaxfm.models.core import pool_chunk, score_chunk, with_tables
 from jaxfm.models.deep import Dropout
 from jaxfm.models.fm import FM, Pool, join, look_up, pool_table, take, total
+from jaxfm.processes import is_shared
 from jaxfm.solvers import choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.batching import Batch, Shard, Spilled
 from jaxfm.solvers.penalty import Penalty, Usage
 from jaxfm.solvers.problem import Figures, derive_key
 from jaxfm.tasks import Ordinal, Ranking, Regression, Task
+
+
+class Settings(NamedTuple):
+    """What the compiled code depends on, besides shapes."""
+
+    model: Model
+    task: Task
+    optimizer: Optimizer
+    learns_penalty: bool
+    mesh: Mesh | None  # over which each batch's rows are divided; XLA sums the gradients
 
 
 class Data(NamedTuple):
@@ -41,41 +54,24 @@ class State(NamedTuple):
     rate: Float[Array, ""]  # what is left of the optimiser's steps after the cuts so far
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def step(
-    model: Model,
-    task: Task,
-    optimizer: Optimizer,
-    learns_penalty: bool,
-    key: PRNGKeyArray,
-    state: State,
-    data: Data,
-) -> tuple[State, Figures]:
+@partial(jax.jit, static_argnums=0)
+def step(settings: Settings, key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
     """One pass over the batches in a random order. Its `loss` is the mean deviance met on the way."""
     assert data.shard is not None
     start_key, key = jax.random.split(key)
-    state, sums = _descend(
-        model, task, optimizer, key, _begin(model, start_key, state, data), data, data.shard
-    )
-    return _finish(task, learns_penalty, state, data, sums)
+    state, sums = _descend(settings, key, _begin(settings.model, start_key, state, data), data, data.shard)
+    return _finish(settings, state, data, sums)
 
 
 def over_stream(
-    shards: Spilled,
-    model: Model,
-    task: Task,
-    optimizer: Optimizer,
-    learns_penalty: bool,
-    key: PRNGKeyArray,
-    state: State,
-    data: Data,
+    shards: Spilled, settings: Settings, key: PRNGKeyArray, state: State, data: Data
 ) -> tuple[State, Figures]:
     """`step`, a shard at a time. Each pass overwrites the state before it, so the first is given a copy."""
-    state, sums = _begin(model, key, jax.tree.map(jnp.copy, state), data), np.zeros(2)
+    state, sums = _begin(settings.model, key, jax.tree.map(jnp.copy, state), data), np.zeros(2)
     for number, shard in enumerate(shards.read(key)):
-        state, part = _descend(model, task, optimizer, derive_key(key, number), state, data, shard)
+        state, part = _descend(settings, derive_key(key, number), state, data, shard)
         sums += np.asarray(part)
-    return _finish(task, learns_penalty, state, data, sums.astype("f4"))
+    return _finish(settings, state, data, sums.astype("f4"))
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -91,11 +87,12 @@ def _begin(model: Model, key: PRNGKeyArray, state: State, data: Data) -> State:
     return state._replace(params=lax.cond(state.epochs == 0, scattered, lambda params: params, state.params))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _descend(
-    model: Model, task: Task, optimizer: Optimizer, key: PRNGKeyArray, state: State, data: Data, shard: Shard
+    settings: Settings, key: PRNGKeyArray, state: State, data: Data, shard: Shard
 ) -> tuple[State, Float[Array, " 2"]]:
     """A step for each batch. Also returns the sums of the deviance and the curvature."""
+    model, task, optimizer, _, mesh = settings
     usage, centre, numbers = data.usage, state.side and state.side.centre, jnp.arange(len(shard.batches.y))
     order = jnp.argsort(jnp.where(numbers < shard.n_batches, jax.random.uniform(key, numbers.shape), 2))
     has_rows = rowwise.by_feature(optimizer, state.params)
@@ -127,13 +124,11 @@ def _descend(
 
     def descend(number: Int[Array, ""], carry: tuple[tuple[Any, Any], Array, Any]) -> tuple:
         whole, sums, marks = carry
-        batch, contest, own_key = (
-            jax.tree.map(lambda part: part[order[number]], shard.batches),
-            None,
-            jax.random.fold_in(key, number),
-        )
+        batch = jax.tree.map(lambda part: part[order[number]], shard.batches)
+        batch = batch._replace(touched=replicated(mesh, batch.touched))
+        contest, own_key = None, jax.random.fold_in(key, number)
         if data.shelf and isinstance(task, Ranking):
-            contest = choices.draw_contest(task, data.shelf, batch.ranks, own_key)
+            contest = choices.draw_contest(task, data.shelf, replicated(mesh, batch.ranks), own_key)
             contest = contest._replace(field=take(usage.fields, contest.rows.index))
             if batch.touched:
                 rows, more, marks = rowwise.touch(contest.rows, data.shelf.share, usage, marks)
@@ -142,6 +137,9 @@ def _descend(
         touched, of_batch = batch.touched, partial(objective, batch=batch, contest=contest, key=own_key)
         params, optimizer_state = rowwise.gather(has_rows, whole, touched.features) if touched else whole
         (value, figures), gradient = jax.value_and_grad(of_batch, has_aux=True)(params)
+        if touched and is_shared(mesh):
+            places, marks = rowwise.one_place(touched.features, marks)
+            gradient = rowwise.sum_repeats(has_rows[0], gradient, places)
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             gradient,
             optimizer_state,
@@ -153,44 +151,31 @@ def _descend(
         moved = jax.tree.map(
             lambda free, old, change: old + state.rate * change if free else old, is_free, params, updates
         )
-        part = moved, optimizer_state
-        return (
-            rowwise.put_back(has_rows, whole, touched.features, part) if touched else part,
-            sums + figures,
-            marks,
-        )
+        part = replicated(mesh, (moved, optimizer_state))
+        whole = rowwise.put_back(has_rows, whole, touched.features, part) if touched else part
+        return whole, sums + figures, marks
 
-    start = (
-        (state.params, state.optimizer_state),
-        jnp.zeros(2, "f4"),
-        data.shelf and jnp.zeros_like(usage.fields),
-    )
+    marks = jnp.zeros_like(usage.fields) if data.shelf or is_shared(mesh) else None
+    start = (state.params, state.optimizer_state), jnp.zeros(2, "f4"), marks
     (params, optimizer_state), sums, _ = lax.fori_loop(0, shard.n_batches, descend, start)
     return state._replace(params=params, optimizer_state=optimizer_state), sums
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _finish(
-    task: Task, learns_penalty: bool, state: State, data: Data, sums: Float[Array, " 2"]
-) -> tuple[State, Figures]:
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _finish(settings: Settings, state: State, data: Data, sums: Float[Array, " 2"]) -> tuple[State, Figures]:
     usage, params, prior, fit = data.usage, state.params, state.penalty, state.side
     loss, curvature = sums / usage.total_weight
-    if learns_penalty:
-        learned = penalty.learn(
-            prior,
-            params,
-            fit and fit.centre,
-            usage,
-            curvature,
-            loss if isinstance(task, Regression) else None,
-        )
+    if settings.learns_penalty:
+        dispersion = loss if isinstance(settings.task, Regression) else None
+        learned = penalty.learn(prior, params, fit and fit.centre, usage, curvature, dispersion)
         prior = jax.tree.map(partial(jnp.where, state.epochs < penalty.FIXED_STEPS), prior, learned)
     if data.side and fit:
         fit, params = side_penalty.refit(data.side, fit, params, prior, usage, curvature)
     # The last step may have overflowed after its loss was taken.
     is_finite = jnp.isfinite(sum(jnp.vdot(part, part) for part in jax.tree.leaves(params)))
     state = state._replace(params=params, penalty=prior, epochs=state.epochs + 1, side=fit)
-    return state, {"loss": jnp.where(is_finite, loss, jnp.nan), "rate": state.rate}
+    figures = {"loss": jnp.where(is_finite, loss, jnp.nan), "rate": state.rate}
+    return replicated(settings.mesh, (state, figures))
 
 
 def _losses(
@@ -218,6 +203,5 @@ def _losses(
     score = total(pooled(packed)) if is_wide_fm else score_chunk(params, weights_of, packed, dropout)
     if isinstance(task, Ranking):
         return choices.pair_deviance(score, batch.ranks, key)
-    return task.deviance(params.bias, score, batch.y), penalty.derivatives(task, params.bias, score, batch.y)[
-        2
-    ]
+    curvature = penalty.derivatives(task, params.bias, score, batch.y)[2]
+    return task.deviance(params.bias, score, batch.y), curvature

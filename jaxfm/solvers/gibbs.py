@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxfm.checks import check_whole
+from jaxfm.mesh import on_each_device, place, sum_rows
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import hierarchy, latents, noise, side, side_prior, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
@@ -37,7 +38,7 @@ class Gibbs(Sampler):
     Attributes:
         warmup: steps to discard, after the 5 sweeps that start a chain and are not exact.
         draws: steps to keep, in each chain.
-        chains: independent chains, run one after another.
+        chains: independent chains. They advance in step, and a mesh runs them side by side.
         max_bytes: the memory for kept draws. More than fit are thinned.
         thin: sweeps in a step. By default it is 1, but 3 if a binary label is under 2% of the rows, and up
             to 5 on data so small that sweeps are nearly free.
@@ -67,14 +68,16 @@ class Gibbs(Sampler):
             problem = _with_weights_as_copies(problem)
         data, model, task = make_data(problem), problem.model, type(problem.task)
         sweeps = self.thin or max(_free_sweeps(problem), RARE_SWEEPS * _has_rare_label(problem))
-        advance = partial(_repeat, partial(step, model, task), sweeps, START_SWEEPS * self.extra_start)
+        sweep_once = on_each_device(problem.mesh, step, model, task)
+        advance = partial(_repeat, sweep_once, sweeps, START_SWEEPS * self.extra_start)
         return Run(partial(init, problem, data), advance, data, partial(as_draw, task))
 
 
 class Data(NamedTuple):
     training: Training
     field_size: Float[Array, " fields"]  # the features that have rows
-    noise_ids: Int[Array, "columns slots"]  # each row's feature in each `noise_by` column
+    row_numbers: UInt32[Array, " slots"]  # which a probit's noise is tied to; empty for a regression
+    noise_ids: tuple[Int[Array, " slots"], ...]  # each row's feature in each `noise_by` column
     is_noise_id: Float[Array, "columns features"]
     overrelaxation: Float[Array, ""]
     side: side.Layout | None
@@ -93,20 +96,27 @@ class State(NamedTuple):
 
 
 def make_data(problem: Problem) -> Data:
-    training, place = sweep.lay_out(problem)
-    matrix, size = problem.matrix, padded_features(len(problem.fields))
-    noise_ids = np.full((len(problem.noise_fields), len(training.y)), size - 1, np.int32)
-    is_noise_id = np.zeros((len(problem.noise_fields), size), np.float32)
+    training, slotted = sweep.lay_out(problem)
+    size, own = padded_features(len(problem.fields)), problem.own_rows
+    numbers = filled(0, dtype="u4")
+    if not isinstance(problem.task, Regression):
+        numbers = slotted(np.arange(own.start, own.stop), "u4")
+    noise_ids, is_noise_id = [], np.zeros((len(problem.noise_fields), size), np.float32)
     for column, field in enumerate(problem.noise_fields):
         ids = np.flatnonzero(problem.fields == field)
-        entries = matrix[:, ids].tocoo()
-        noise_ids[column, place[entries.row]], is_noise_id[column, ids] = ids[entries.col], 1
-    field_size = np.bincount(problem.fields, problem.counts > 0, problem.n_fields).astype(np.float32)
-    overrelaxation = np.float32(RARE_OVERRELAXATION if _has_rare_label(problem) else OVERRELAXATION)
-    return jax.device_put(
-        Data._make(
-            (training, field_size, noise_ids, is_noise_id, overrelaxation, side.lay_out(problem, size))
-        )
+        entries, of_rows = problem.matrix[:, ids].tocoo(), np.full(len(own), size - 1)
+        of_rows[entries.row], is_noise_id[column, ids] = ids[entries.col], 1
+        noise_ids.append(slotted(of_rows, "i4"))
+    return Data(
+        training=training,
+        field_size=filled(
+            problem.n_fields, np.bincount(problem.fields, problem.counts > 0, problem.n_fields)
+        ),
+        row_numbers=numbers,
+        noise_ids=tuple(noise_ids),
+        is_noise_id=jax.device_put(is_noise_id),
+        overrelaxation=filled((), RARE_OVERRELAXATION if _has_rare_label(problem) else OVERRELAXATION),
+        side=side.lay_out(problem, size),
     )
 
 
@@ -125,7 +135,7 @@ def init(problem: Problem, data: Data) -> State:
         noise_weights=filled(len(params.linear) if problem.noise_fields else 0, 1),
         noise_shape=filled(len(problem.noise_fields), 20),
         cutpoints=cutpoints,
-        latent=filled(0 if isinstance(problem.task, Regression) else len(data.training.y)),
+        latent=place(problem.mesh, filled(data.row_numbers.shape), like=data.row_numbers),
         sweeps=filled((), FIXED_PRIOR_SWEEPS if problem.is_warm else problem.start is not None, "i4"),
         side=data.side and side_prior.init(data.side, scale / 2),
     )
@@ -135,13 +145,15 @@ def init(problem: Problem, data: Data) -> State:
 def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
     """One sweep. Its `loss` is the mean deviance of the state that it was given."""
     training, (n_fields, k) = data.training, state.hierarchy.mean.shape
+    total_weight = sum_rows(training.weight)
     shapes = [
         *hierarchy.gamma_shapes(model, data.field_size),
-        model.prior.noise_shape + training.weight.sum() / 2,
+        model.prior.noise_shape + total_weight / 2,
         *(side_prior.gamma_shapes(model, data.side) if data.side else ()),
     ]
     drawn = variates.normals(
         key,
+        data.row_numbers,
         bias=(),
         cuts=(max(len(state.cutpoints), 1) + 4,),
         gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
@@ -151,7 +163,6 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         field_move=(n_fields, 2, 2 * k),
         noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
         noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
-        latent=state.latent.shape,
         theta=(len(state.params.linear), 2, k),
         **(side_prior.noise_shapes(state.side) if state.side else {}),
     )
@@ -166,9 +177,9 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     if task is Regression:
         target, squares = training.y, training.weight * (training.y - state.params.bias - score) ** 2
         precision = noise.draw_noise_precision(
-            model.prior, (squares * _id_weights(state, data)).sum(), gammas[3]
+            model.prior, sum_rows(squares * _id_weights(state, data)), gammas[3]
         )
-        state, deviance = state._replace(noise_precision=jnp.where(is_fixed, 1, precision)), squares.sum()
+        state, deviance = state._replace(noise_precision=jnp.where(is_fixed, 1, precision)), sum_rows(squares)
     else:
         state, deviance = _draw_probit(model, task, state, data, score, drawn)
         target = state.latent
@@ -194,15 +205,15 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
     working = jnp.stack([target - state.params.bias, weight], axis=1)
     state = _draw_features(model, data, working, state, centre, cache, drawn)
-    return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / training.weight.sum()}
+    return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / total_weight}
 
 
 def draw_bias(
     model: FM, target: Float[Array, " slots"], weight: Float[Array, " slots"], normal: Float[Array, ""]
 ) -> Float[Array, ""]:
     """bias ~ N(Σ weight · target / A, 1 / A), where A = Σ weight + 1 / prior.bias²."""
-    precision = weight.sum() + model.prior.bias**-2
-    return ((weight * target).sum() + jnp.sqrt(precision) * normal) / precision
+    precision = sum_rows(weight) + model.prior.bias**-2
+    return (sum_rows(weight * target) + jnp.sqrt(precision) * normal) / precision
 
 
 def as_draw(task: type[Task], state: State) -> Draw:
@@ -301,12 +312,12 @@ def _draw_probit(
         probit, cuts, model.prior.bias, drawn["cuts"], is_starting, is_ordinal or model.bias
     )
     overrelaxation = jnp.where(state.sweeps <= FIXED_PRIOR_SWEEPS, 0, data.overrelaxation)
-    latent = latents.draw_latents(probit, move, state.latent - bias, drawn["latent"], overrelaxation)
+    latent = latents.draw_latents(probit, move, state.latent - bias, drawn["rows"], overrelaxation)
     if is_ordinal:
         state = state._replace(cutpoints=move.cuts, latent=latent)
     else:
         state = state._replace(params=state.params._replace(bias=-move.cuts[0]), latent=latent - move.cuts[0])
-    return state, -2 * (training.weight * move.before.log_mass).sum()
+    return state, -2 * sum_rows(training.weight * move.before.log_mass)
 
 
 def _draw_id_weights(
@@ -332,9 +343,8 @@ def _draw_id_weights(
 
 
 def _id_weights(state: State, data: Data) -> Float[Array, " #slots"]:
-    if not len(state.noise_shape):
-        return jnp.ones(1, "f4")
-    return sweep.take(state.noise_weights, data.noise_ids).prod(0)
+    weights = (sweep.take(state.noise_weights, ids) for ids in data.noise_ids)
+    return reduce(jnp.multiply, weights, jnp.ones(1, "f4"))
 
 
 def _repeat(
@@ -347,19 +357,19 @@ def _repeat(
 
 
 def _has_rare_label(problem: Problem) -> bool:
-    return isinstance(problem.task, Binary) and bool(abs(problem.y.mean() - 0.5) > 0.5 - RARE_SHARE)
+    return isinstance(problem.task, Binary) and bool(problem.label_counts.min() < RARE_SHARE * problem.n_rows)
 
 
 def _free_sweeps(problem: Problem) -> int:
     """How many sweeps take a few milliseconds in all. It is odd, to keep the gain of overrelaxation."""
-    work = (problem.matrix.nnz + 50 * len(problem.fields)) * (problem.model.rank + 8)
+    work = (problem.row_length * problem.n_rows + 50 * len(problem.fields)) * (problem.model.rank + 8)
     return 5 if work < 2e5 else 3 if work < 4e5 else 1
 
 
 def _with_weights_as_copies(problem: Problem) -> Problem:
     """A probit row has one latent value, so it can only count a whole number of times."""
     weight = problem.weight
-    if (weight == 1).all():
+    if not problem.total((weight != 1).any()):
         return problem
     if (is_fraction := weight != np.round(weight)).any():
         raise ValueError(

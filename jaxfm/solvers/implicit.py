@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
+from jaxfm.mesh import on_each_device, over_devices
 from jaxfm.models.fm import FMParams, dot, take
 from jaxfm.solvers import penalty, side, side_penalty, sweep
 from jaxfm.solvers.gaussian import matmul
@@ -32,8 +33,7 @@ Table = Float[Array, "features rank"]
 
 
 class Data(NamedTuple):
-    plan: Plan
-    weight: Float[Array, "tiles tile"]
+    plan: Plan  # whose values are the confidences
     usage: Usage
     side: side.Layout | None
     unobserved: Float[Array, ""]
@@ -51,19 +51,18 @@ def prepare(problem: Problem, l2: Setting) -> Run:
     usage, params = penalty.usage(pairs), pairs.first_params()
     sizes = np.bincount(pairs.fields, pairs.counts > 0, pairs.n_fields)
     used = sizes[sizes > 0]
-    unobserved = _RATIO * pairs.weight.sum() / used.prod()
+    unobserved = _RATIO * pairs.total_weight / used.prod()
     first = penalty.first_penalty(pairs, problem.task, usage, l2)
     if l2 is None:
         # The penalty shrinks each singular value of the normalised matrix of choices by a like amount, and
         # `noise` is the largest that chance alone would give.
-        noise = min(np.sqrt(used / problem.weight.sum()).sum(), 0.6)
+        noise = min(np.sqrt(used / problem.total_weight).sum(), 0.6)
         per_row = 2.2 * noise**2 / (1 + _RATIO)
         flat = per_row * unobserved * used.prod() / np.maximum(sizes, 1)[:, None]
         first = first._replace(flat=filled(first.flat.shape, flat), per_row=filled(first.flat.shape, per_row))
-    training, layout = sweep.lay_out(pairs)[0], side.lay_out(pairs, len(params.linear))
-    tiles = training.plan.tiles
-    weight = jax.device_put(np.asarray(training.weight)[np.asarray(tiles.slot)] * np.asarray(tiles.value))
-    data = Data(training.plan, weight, usage, layout, filled((), unobserved))
+    layout, ones = side.lay_out(pairs, len(params.linear)), pairs.matrix
+    weighted = csr_array((np.repeat(pairs.weight, 2).astype("f4"), ones.indices, ones.indptr), ones.shape)
+    data = Data(sweep.lay_out(replace(pairs, matrix=weighted))[0].plan, usage, layout, filled((), unobserved))
     params = params._replace(bias=filled(()), linear=filled(len(params.linear)))
     state = State(params, first, penalty.first_count(problem), side_penalty.init(layout, pairs))
     settings: dict[str, Any] = {
@@ -72,7 +71,7 @@ def prepare(problem: Problem, l2: Setting) -> Run:
     }
     return Run(
         lambda: state,
-        step,
+        on_each_device(problem.mesh, step),
         data,
         lambda state: Draw(state.params, settings | side_penalty.hyper(model, state.side)),
     )
@@ -81,7 +80,7 @@ def prepare(problem: Problem, l2: Setting) -> Run:
 @jax.jit
 def step(key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
     """One sweep. Its figures, for each unit of confidence, are those of the state that it was given."""
-    plan, _, usage, layout, unobserved = data
+    plan, usage, layout, unobserved = data
     params = lax.cond(
         state.sweeps == 0, partial(penalty.scatter, key, state.penalty, usage), lambda p: p, state.params
     )
@@ -101,11 +100,11 @@ def step(key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
         axes, gain = _common_axes(shared + flat[field] * identity, typical + per_row[field] * identity)
 
         own = jnp.where(is_own, factors, 0)
-        chosen, squares = _over_chosen(_slope, data, stage, factors, own)
+        chosen, squares = _over_chosen(_slope, plan, stage, factors, own)
         everywhere = matmul(own, shared)
         downhill = jnp.where(is_own, pull - chosen - everywhere - l2 * own, 0)
         direction = matmul(matmul(downhill, axes) / (1 + mass * gain), axes.T)
-        curvature = _over_chosen(_curvature, data, stage, factors, direction)
+        curvature = _over_chosen(_curvature, plan, stage, factors, direction)
         curvature += dot(direction, matmul(direction, shared) + l2 * direction)
         length = dot(downhill, direction) / (curvature + 1e-30)
         loss = jnp.where(stage == 0, squares.sum() + (own * everywhere).sum(), loss)
@@ -141,13 +140,12 @@ def _curvature(
 
 def _over_chosen(
     of_tiles: Callable[[Array, Array, Array], Any],
-    data: Data,
+    plan: Plan,
     stage: Int[Array, ""],
     factors: Table,
     own: Table,
 ) -> Any:
     """Sum a function of each tile's confidences, partners and row of `own` by the ids of a stage."""
-    plan = replace(data.plan, tiles=data.plan.tiles._replace(value=data.weight))
 
     def add(tiles: Tiles, is_inside: Bool[Array, " chunk"], sums: Any) -> Any:
         assert tiles.partners is not None
@@ -158,7 +156,8 @@ def _over_chosen(
         )
 
     shapes = jax.eval_shape(of_tiles, own[:, :1], own[:, None], own)
-    return sweep.over_chunks(plan, *sweep.tiles_of(plan, stage), add, jax.tree.map(jnp.zeros_like, shapes))
+    zeros = jax.tree.map(jnp.zeros_like, shapes)
+    return over_devices(sweep.over_chunks(plan, *sweep.tiles_of(plan, stage), add, zeros))
 
 
 def _common_axes(

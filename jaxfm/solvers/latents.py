@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxfm.mesh import over_devices, sum_rows
 from jaxfm.solvers.gaussian import apply, draw_gaussian, matmul
 from jaxfm.solvers.variates import exponential
 from jaxfm.tasks import normal
@@ -75,8 +76,8 @@ def draw_cuts(
             * jnp.exp(jnp.minimum(normal.log_density(ends) - truncated.log_mass, 10))
         )
         slopes = jnp.where(probit.y == codes, up, 0) - jnp.where(probit.y == codes + 1, down, 0)
-        precision = matmul(slopes, slopes.T) + np.eye(n_cuts, dtype=np.float32) / prior_scale**2
-        gradient = slopes.sum(1) - point / prior_scale**2
+        precision = over_devices(matmul(slopes, slopes.T)) + np.eye(n_cuts, dtype=np.float32) / prior_scale**2
+        gradient = sum_rows(slopes) - point / prior_scale**2
         both = jnp.stack([precision, precision]), jnp.stack([gradient, gradient])
         none_then_some = noise[:n_cuts] * np.array([[[0], [0]], [[1], [0]]], np.float32)
         drift, step = draw_gaussian(*both, jnp.zeros_like(point), none_then_some, damping, rounding=0.0)
@@ -87,7 +88,7 @@ def draw_cuts(
     offsets, roots = points[::-1] - centres, lax.linalg.cholesky(precisions, symmetrize_input=False)
     log_proposal = jnp.log((roots * np.eye(n_cuts, dtype=np.float32)).sum(-1))
     log_proposal -= offsets * apply(precisions, offsets) / (2 - 2 * damping**2)
-    gain = jnp.where(probit.is_row, truncated.log_mass[1] - truncated.log_mass[0], 0).sum()
+    gain = sum_rows(jnp.where(probit.is_row, truncated.log_mass[1] - truncated.log_mass[0], 0))
     gain -= (points[1] ** 2 - points[0] ** 2).sum() / (2 * prior_scale**2)
     is_taken = -exponential(noise[-2:]) < gain + (log_proposal[1] - log_proposal[0]).sum()
     is_taken = is_free & (is_taken | (is_starting & (gain > 0))) & (jnp.diff(points[1]) > 0).all()

@@ -1,14 +1,19 @@
 """NumPyro's No-U-Turn sampler on the Bayesian FM."""
 
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import PRNGKeyArray
 
 from jaxfm.data.packed import in_slots, pack
+from jaxfm.mesh import AXIS, divided
 from jaxfm.solvers.problem import Draw, Problem, draw_from_sites
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Ordinal, Regression
@@ -21,7 +26,7 @@ class NUTS(Sampler):
     Attributes:
         warmup: iterations that adapt the step size and mass matrix.
         draws: iterations to keep, in each chain.
-        chains: independent chains, run one after another.
+        chains: independent chains, run one after another, or side by side on a mesh.
         max_bytes: the memory for kept draws. More than fit are thinned.
         target_accept: the acceptance rate that sets the step size.
     """
@@ -59,14 +64,15 @@ class NUTS(Sampler):
             model_fields=problem.model_fields.numbers if problem.model_fields else None,
         )
         kernel = infer.NUTS(bound, target_accept_prob=self.target_accept, init_strategy=infer.init_to_median)
+        n_devices = math.gcd(self.chains, 1 if problem.mesh is None else problem.mesh.size)
         mcmc = infer.MCMC(
             kernel,
             num_warmup=self.warmup,
             num_samples=self.draws,
             num_chains=self.chains,
             thinning=thinning,
-            chain_method="sequential",
-            progress_bar=progress,
+            chain_method="sequential" if n_devices == 1 else partial(_side_by_side, problem.mesh, n_devices),
+            progress_bar=progress and n_devices == 1,
         )
         mcmc.run(key, packed, y, weights=weights, extra_fields=("diverging", "num_steps"))
         trace = {name: np.asarray(values) for name, values in mcmc.get_extra_fields().items()}
@@ -85,3 +91,11 @@ class NUTS(Sampler):
         }
         draw = draw_from_sites(mcmc.get_samples())
         return jax.tree.map(lambda part: np.asarray(part, np.float32), draw), trace
+
+
+def _side_by_side(mesh: Any, n_devices: int, chain: Callable) -> Callable:
+    """Each device runs its share of the chains, one after another."""
+    some, spec = divided(mesh, mesh.size // n_devices)[0], PartitionSpec(AXIS)
+    return jax.jit(
+        jax.shard_map(partial(jax.lax.map, chain), mesh=some, in_specs=spec, out_specs=spec, check_vma=False)
+    )

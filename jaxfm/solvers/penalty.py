@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxfm import processes
 from jaxfm.data.packed import Packed, in_slots, round_up
 from jaxfm.data.table import match_names
 from jaxfm.models import DeepFM, DeepFMParams, FFMParams, XDeepFM, XDeepFMParams
@@ -146,16 +147,9 @@ def first_penalty(
         in_slots(part[some], packed, place)[: packed.rows.index.shape[1]]
         for part in (problem.y, problem.weight)
     )
-    return _settle(
-        task,
-        first,
-        problem.first_params(),
-        centre,
-        usage,
-        jax.tree.map(lambda part: part[0], packed),
-        y,
-        weight,
-    )
+    rows = jax.tree.map(lambda part: part[0], packed)
+    settled = _settle(task, first, problem.first_params(), centre, usage, rows, y, weight)
+    return jax.tree.map(lambda part: jax.device_put(processes.gather(problem.mesh, part)[0]), settled)
 
 
 def first_count(problem: Problem) -> Int[Array, ""]:

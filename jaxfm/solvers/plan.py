@@ -6,17 +6,21 @@ A *stage* is one colour. Its features are solved a *block* at a time. Each featu
 
 import itertools
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Shaped
 from scipy.sparse import csr_array
 
-from jaxfm.backend import costs
+from jaxfm import processes
+from jaxfm.backend import aligned, costs
 from jaxfm.data.packed import Packed, round_up, spread
 from jaxfm.data.rows import Rows
-from jaxfm.solvers.colouring import colour
+from jaxfm.mesh import n_local, shard
+from jaxfm.solvers.colouring import colour, colour_shared
 from jaxfm.solvers.gaussian import ROUNDING
 
 # Up to this width it is faster to pool a row's other features afresh than to keep every row's pool current.
@@ -55,56 +59,62 @@ class Plan:
     chunk_size: int = field(metadata={"static": True})
 
 
-def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int) -> Plan:
-    """Colour the features of `packed`, and sort its entries into tiles."""
-    width = packed.rows.index.shape[-1]
-    index, value = (np.asarray(part).reshape(-1) for part in packed.rows)
-    starts, cells = _cells_by_feature(index, value, len(fields))
-    slots = cells // width
-    if packed.head is not None:
-        head = np.asarray(packed.head)
-        slots = slots - slots % head.shape[1] + head.reshape(-1)[slots]
-    counts, colours = np.diff(starts), colour(starts, slots, fields)
-    order = np.lexsort((-counts, colours))
-    stage_sizes = np.bincount(colours)
-    tile, chunk_size, block_size = _choose_sizes(counts, colours, rank)
+class _Entries(NamedTuple):
+    """The cells of packed rows that are in use, sorted by feature."""
 
+    packed: Packed
+    starts: Int[np.ndarray, " features+1"]
+    cells: Int[np.ndarray, " entries"]
+    slots: Int[np.ndarray, " entries"]  # the first of each one's row
+
+
+def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int, mesh: Mesh | None) -> Plan:
+    """Colour the features of `packed`, and sort its entries into tiles.
+
+    The devices of a mesh each hold an equal run of the chunks. They share stages and blocks, but not tiles.
+    """
+    entries = _entries(packed, len(fields))
+    counts = processes.total(mesh, np.diff(entries.starts))
+    colouring = partial(colour_shared, mesh) if processes.is_shared(mesh) else colour
+    colours = colouring(entries.starts, entries.slots, fields, counts)
+    order = np.lexsort((-counts, colours))
+    tile, chunk_size, block_size = _choose_sizes(counts, colours, rank)
+    # It enters each draw, so it is that of one device, whatever the mesh.
+    rounding = max(ROUNDING, 2**-21 * -(-counts.max() // tile))
+    if mesh is not None:
+        tile, chunk_size, block_size = _choose_sizes(-(-counts // mesh.size), colours, rank)
+
+    stage_sizes = np.bincount(colours)
     stage_starts = np.cumsum(stage_sizes) - stage_sizes
     blocks_in_stage = -(-stage_sizes // block_size)
     within = spread(np.zeros_like(stage_sizes), blocks_in_stage)
     first_position = np.append(np.repeat(stage_starts, blocks_in_stage) + block_size * within, len(order))
-    tiles_at_position = -(-counts[order] // tile)
-    tile_starts = np.append(0, np.cumsum(tiles_at_position))
-    # Spare tiles cost little but memory, so small data takes coarse sizes, which share more code.
-    n_tiles = round_up(tile_starts[-1] + chunk_size, least=256, steps=1 if len(cells) < 2**18 else 4)
-    first_tile_of_feature = np.empty_like(order)
-    first_tile_of_feature[order] = tile_starts[:-1]
-    places = spread(first_tile_of_feature * tile, counts)
-
-    def tiled(values: Shaped[np.ndarray, "entries *partners"]) -> Shaped[Array, "tiles tile *partners"]:
-        out = np.zeros((n_tiles * tile, *values.shape[1:]), values.dtype)
-        out[places] = values
-        return jax.device_put(out.reshape(n_tiles, tile, *values.shape[1:]))
-
-    partners = None
-    if packed.head is None and width <= NARROW:
-        # A lone feature is its own partner, with value 0.
-        shifts = np.arange(1, max(width, 2), dtype=cells.dtype)
-        others = slots[:, None] * width + (cells[:, None] + shifts) % width
-        partners = Rows(tiled(index[others]), tiled(value[others] * (width > 1)))
-    position = _padded(np.repeat(np.arange(len(order), dtype=np.int32), tiles_at_position), n_tiles)
     stage_fields, has_rows = fields[order[stage_starts]], counts[order[stage_starts]] > 0
     is_whole = has_rows & (np.bincount(stage_fields, has_rows)[stage_fields] == 1)
     room = round_up(len(first_position), least=64, steps=1)
+
+    hands = [entries]
+    if (count := n_local(mesh)) > 1:
+        parts = (jax.tree.map(lambda part, at=at: np.split(part, count)[at], packed) for at in range(count))
+        hands = [_entries(part, len(fields)) for part in parts]
+    tile_starts = [np.append(0, np.cumsum(-(-np.diff(hand.starts)[order] // tile))) for hand in hands]
+    most = processes.largest(mesh, max(starts[-1] for starts in tile_starts))
+    # Spare tiles cost little but memory, so small data takes coarse sizes, which share more code.
+    n_tiles = round_up(most + chunk_size, least=256, steps=1 if counts.sum() < 2**18 else 4)
+    own = [
+        (_tiles(hand, order, starts, n_tiles, tile), _padded(starts[first_position], room))
+        for hand, starts in zip(hands, tile_starts, strict=True)
+    ]
+    tiles, first_tile = own[0] if count == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *own)
     return Plan(
         order=_padded(order, padded_features(len(order)) + block_size),
-        tiles=Tiles(position, tiled(slots), tiled(value[cells]), partners),
+        tiles=shard(mesh, tiles),
         stages=Stages(*(_padded(part, room) for part in (stage_fields, has_rows, is_whole))),
         n_stages=jax.device_put(np.int32(len(stage_sizes))),
         first_block=_padded(np.append(0, np.cumsum(blocks_in_stage)), room),
         first_position=_padded(first_position, room),
-        first_tile=_padded(tile_starts[first_position], room),
-        rounding=jax.device_put(np.float32(max(ROUNDING, 2**-21 * tiles_at_position.max()))),
+        first_tile=shard(mesh, first_tile),
+        rounding=jax.device_put(np.float32(rounding)),
         block_size=block_size,
         chunk_size=chunk_size,
     )
@@ -115,15 +125,45 @@ def padded_features(n_features: int) -> int:
     return round_up(n_features + 1, least=64, steps=1 if n_features < 2**12 else 4)
 
 
-def _cells_by_feature(
-    index: Int[np.ndarray, " cells"], value: Float[np.ndarray, " cells"], n_features: int
-) -> tuple[Int[np.ndarray, " features+1"], Int[np.ndarray, " entries"]]:
-    """The cells in use, sorted by feature. Turning CSR into CSC is a counting sort."""
-    used: Int[np.ndarray, " entries"] = np.flatnonzero(value).astype(
-        np.int32 if len(value) < 2**31 else np.int64
-    )
+def _entries(packed: Packed, n_features: int) -> _Entries:
+    index, value = (np.asarray(part).reshape(-1) for part in packed.rows)
+    used = np.flatnonzero(value).astype(np.int32 if len(value) < 2**31 else np.int64)
+    # Turning CSR into CSC is a counting sort.
     by_feature = csr_array((used, index[used], [0, len(used)]), shape=(1, n_features)).tocsc()
-    return by_feature.indptr.astype(np.int64), by_feature.data
+    slots = by_feature.data // packed.rows.index.shape[-1]
+    if packed.head is not None:
+        head = np.asarray(packed.head)
+        slots = slots - slots % head.shape[1] + head.reshape(-1)[slots]
+    return _Entries(packed, by_feature.indptr.astype(np.int64), by_feature.data, slots)
+
+
+def _tiles(
+    entries: _Entries,
+    order: Int[np.ndarray, " positions"],
+    tile_starts: Int[np.ndarray, " positions+1"],
+    n_tiles: int,
+    tile: int,
+) -> Tiles:
+    packed, starts, cells, slots = entries
+    width = packed.rows.index.shape[-1]
+    index, value = (np.asarray(part).reshape(-1) for part in packed.rows)
+    first_tile: Int[np.ndarray, " features"] = np.empty_like(order)
+    first_tile[order] = tile_starts[:-1]
+    places: Int[np.ndarray, " entries"] = spread(first_tile * tile, np.diff(starts))
+
+    def tiled(values: Shaped[np.ndarray, "entries *partners"]) -> Any:
+        out = aligned((n_tiles * tile, *values.shape[1:]), values.dtype)
+        out[places] = values
+        return out.reshape(n_tiles, tile, *values.shape[1:])
+
+    partners = None
+    if packed.head is None and width <= NARROW:
+        # A lone feature is its own partner, with value 0.
+        shifts = np.arange(1, max(width, 2), dtype=cells.dtype)
+        others = slots[:, None] * width + (cells[:, None] + shifts) % width
+        partners = Rows(tiled(index[others]), tiled(value[others] * (width > 1)))
+    position = _padded(np.repeat(np.arange(len(order), dtype=np.int32), np.diff(tile_starts)), n_tiles)
+    return Tiles(position, tiled(slots), tiled(value[cells]), partners)
 
 
 def _choose_sizes(

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.sparse import csr_array
 
+from jaxfm import processes
 from jaxfm.data.packed import Packed, pack, pack_by_field
 from jaxfm.data.side import Side
 from jaxfm.models.core import blank_params, with_tables
@@ -47,6 +49,7 @@ class Streamed(NamedTuple):
     total_weight: float
     counts: Float[np.ndarray, " features"]
     mass: Float[np.ndarray, " features"]
+    checksum: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Problem:
 
     `start` holds parameters to start from, with an intercept as `first_params` has it. With a `stream`, the
     rows here are a sample of it. `model_fields` are those of a field-aware model, which may be finer.
+    If the `mesh` spans processes, the rows here are this one's, while every total is over all of them.
     """
 
     model: Any
@@ -72,6 +76,7 @@ class Problem:
     model_fields: Fields | None = None
     stream: Streamed | None = None
     mass_is_count: bool = False  # for a penalty that counts a feature's rows, whatever its values
+    mesh: Mesh | None = None
 
     @property
     def n_fields(self) -> int:
@@ -82,13 +87,43 @@ class Problem:
         """The factors of one feature."""
         return self.model.width(self.model_fields.count if self.model_fields else 1)
 
-    @property
-    def n_rows(self) -> int:
-        return self.stream.n_rows if self.stream else len(self.y)
+    def total(self, values: Any) -> Any:
+        """The sum over the processes."""
+        return processes.total(self.mesh, values)
 
-    @property
+    @cached_property
+    def n_rows(self) -> int:
+        return self.stream.n_rows if self.stream else int(self.total(len(self.y)))
+
+    @cached_property
+    def own_rows(self) -> range:
+        """The numbers of this process's rows, among those of one process after another."""
+        first = sum(processes.gather(self.mesh, len(self.y))[: processes.number(self.mesh)])
+        return range(first, first + len(self.y))
+
+    @cached_property
+    def row_length(self) -> float:
+        """The entries of an average row."""
+        return float(self.total(self.matrix.nnz) / self.total(len(self.y)))
+
+    @cached_property
     def total_weight(self) -> float:
-        return self.stream.total_weight if self.stream else float(self.weight.sum())
+        return self.stream.total_weight if self.stream else float(self.total(self.weight.sum()))
+
+    @cached_property
+    def label_counts(self) -> Float[np.ndarray, " labels"]:
+        """The rows with each label, by weights that are 1 on average. A task may have no labels."""
+        if (labels := self.task.fixed_target().labels) is None:
+            return np.zeros(0)
+        weights = self.total(np.bincount(self.y.astype(int), self.weight, len(labels)))
+        return weights * self.total(len(self.y)) / weights.sum()
+
+    def shuffled(self) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+        """This process's rows in the order of one fixed shuffle of all rows, and their places in it."""
+        own, order = self.own_rows, np.arange(self.n_rows, dtype=np.min_scalar_type(-self.n_rows - 1))
+        np.random.default_rng(0).shuffle(order)
+        places = np.flatnonzero((own.start <= order) & (order < own.stop))
+        return order[places] - own.start, places
 
     @property
     def is_warm(self) -> bool:
@@ -112,11 +147,13 @@ class Problem:
 
     def pack(self, matrix: csr_array, slots: int) -> tuple[Packed, Int[np.ndarray, " rows"]]:
         fields = self.model_fields
-        return (
-            pack_by_field(matrix, slots, fields.numbers, fields.count, is_whole=not self.choices)
-            if fields
-            else pack(matrix, slots)
-        )
+        if processes.is_shared(self.mesh):  # whose rows must all have one layout
+            longest = processes.largest(self.mesh, np.diff(matrix.indptr).max(initial=1))
+            packed, place = pack(matrix, slots, width=longest)
+            return packed._replace(field=fields.numbers[packed.rows.index] if fields else None), place
+        if fields:
+            return pack_by_field(matrix, slots, fields.numbers, fields.count, is_whole=not self.choices)
+        return pack(matrix, slots)
 
     def first_params(self) -> Any:
         """In the solvers' padded tables: `start`, or else zeros and the intercept that fits the target."""
@@ -127,7 +164,7 @@ class Problem:
                 linear=np.pad(linear, spare), factors=np.pad(factors, [spare, (0, 0)])
             )
             return jax.tree.map(lambda part: filled(np.shape(part), np.asarray(part)), padded)
-        intercept = self.task.first_intercept(self.y, self.weight)
+        intercept = self.task.first_intercept(self.label_counts)
         bias = filled(intercept.shape, intercept if self.model.bias or intercept.ndim else 0)
         tables = FMParams(bias, filled(size), filled((size, self.width)))
         if self.model_fields is None:
@@ -138,7 +175,7 @@ class Problem:
     @cached_property
     def counts(self) -> Float[np.ndarray, " features"]:
         """The rows that hold each feature, by weight."""
-        return self.stream.counts if self.stream else sum_columns(self.matrix, self.weight, 0)
+        return self.stream.counts if self.stream else self.total(sum_columns(self.matrix, self.weight, 0))
 
     @cached_property
     def mass(self) -> Float[np.ndarray, " features"]:
@@ -147,7 +184,8 @@ class Problem:
             return self.counts
         if self.stream:
             return self.stream.mass
-        return self.counts if (self.matrix.data == 1).all() else sum_columns(self.matrix, self.weight, 2)
+        has_amounts = self.total((self.matrix.data != 1).any())
+        return self.total(sum_columns(self.matrix, self.weight, 2)) if has_amounts else self.counts
 
     @cached_property
     def pairs(self) -> float:
@@ -155,15 +193,28 @@ class Problem:
         squares = self.mass.sum(dtype=float) / self.total_weight
         return max(float(squares * (squares - 1) / 2), 1.0)
 
+    @cached_property
     def fingerprint(self) -> int:
-        """A checksum of the rows, and of a sample of the side information."""
+        """A checksum of the rows, their layout on devices, and a sample of the side information."""
         arrays = self.matrix.indptr, self.matrix.indices, self.matrix.data, self.y, self.weight, self.fields
         parts = *arrays, *(side.components[:: len(side.components) // 4096 + 1] for side in self.side)
-        return reduce(lambda total, array: zlib.crc32(np.ascontiguousarray(array).data, total), parts, 0)
+        own = checksum(
+            *parts,
+            self.groups,
+            self.stream and self.stream.checksum,
+            1 if self.mesh is None else self.mesh.size,
+        )
+        return checksum(*processes.gather(self.mesh, own))
 
     def first_factor_scale(self) -> float:
         """The size of factor at which interactions start out with a modest share of the variance."""
         return 0.25 * self.pairs**-0.15
+
+
+def checksum(*arrays: Any) -> int:
+    """Of arrays, bytes and numbers. None counts for nothing."""
+    given = (np.ascontiguousarray(array).data for array in arrays if array is not None)
+    return reduce(lambda total, data: zlib.crc32(data, total), given, 0)
 
 
 def sum_columns(

@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxfm import processes
 from jaxfm.data.packed import round_up
 from jaxfm.data.rows import Rows
+from jaxfm.mesh import n_local
 from jaxfm.models.core import with_tables
 from jaxfm.models.fm import FMParams, dot, take
 from jaxfm.solvers.penalty import Usage
@@ -85,8 +88,9 @@ def find_touched(
     weight: Float[np.ndarray, "batches slots"],
     mass: Float[np.ndarray, " features"],
     fields: Int[np.ndarray, " features"],
-) -> tuple[Rows, Touched]:
-    """Each batch's distinct features, and its rows with indexes into those."""
+    mesh: Mesh | None,
+) -> tuple[Any, Touched]:
+    """The rows' indexes into each batch's distinct features, and those. Processes' lists lie end to end."""
     n_batches, spare = len(weight), padded_features(len(mass)) - 1
     cells = rows.index[0].size
     local = np.empty((n_batches, cells), np.int32)
@@ -109,13 +113,16 @@ def find_touched(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         parts = pool.map(of_batches, (slice(first, first + step) for first in range(0, n_batches, step)))
         features, masses, sizes = map(np.concatenate, zip(*parts, strict=True))
-    shape = n_batches, round_up(sizes.max(), steps=8)
+    size = round_up(processes.largest(mesh, sizes.max()), steps=8)
+    shape = n_batches, size + -size % n_local(mesh)
+    if number := processes.number(mesh):
+        local += number * shape[1]
     is_used = np.arange(shape[1]) < sizes[:, None]
     feature, own = np.full(shape, spare, np.int32), np.zeros(shape, np.float32)
     feature[is_used], own[is_used] = features, masses
     share = own / np.maximum(mass.take(feature, mode="clip"), 1e-30)
     touched = Touched._make((feature, fields.take(feature, mode="clip").astype(np.int32), own, share))
-    return Rows._make((local.reshape(rows.index.shape), rows.value)), touched
+    return local.reshape(rows.index.shape), touched
 
 
 def touch(
@@ -126,14 +133,29 @@ def touch(
     Each feature is marked with one of its cells, and its other cells point to the spare row.
     """
     index, spare = jnp.where(rows.value != 0, rows.index, len(marks) - 1).ravel(), len(marks) - 1
-    cells = jnp.arange(len(index), dtype="i4")
-    marks = marks.at[index].set(cells, mode="promise_in_bounds")
-    local = take(marks, index)
+    cells, (local, marks) = jnp.arange(len(index)), one_place(index, marks)
     own = jnp.zeros(len(index), "f4").at[local].add(take(share, index))
     touched = Touched(
         jnp.where(local == cells, index, spare), take(usage.fields, index), own * take(usage.mass, index), own
     )
     return rows._replace(index=local.reshape(rows.index.shape)), touched, marks
+
+
+def one_place(
+    features: Int[Array, " cells"], marks: Int[Array, " features"]
+) -> tuple[Int[Array, " cells"], Int[Array, " features"]]:
+    """For each cell, one that all cells of its feature agree on. `marks` is scratch space."""
+    marks = marks.at[features].set(jnp.arange(len(features), dtype="i4"), mode="promise_in_bounds")
+    return take(marks, features), marks
+
+
+def sum_repeats(has_rows: Any, gradient: Any, places: Int[Array, " touched"]) -> Any:
+    """A feature that several processes list gets its whole gradient in each place, and so one update."""
+
+    def summed(is_table: bool, part: Array) -> Array:
+        return take(jax.ops.segment_sum(part, places, len(part)), places) if is_table else part
+
+    return jax.tree.map(summed, has_rows, gradient)
 
 
 def by_feature(optimizer: optax.GradientTransformation, params: FMParams) -> Any:

@@ -19,7 +19,7 @@ from jaxfm.models import FFM, DeepFM, Model, XDeepFM
 from jaxfm.models.fields import Fields, with_fields, without_vocabulary
 from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.batching import Shard
-from jaxfm.solvers.epoch import Data, State, over_stream, step
+from jaxfm.solvers.epoch import Data, Settings, State, over_stream, step
 from jaxfm.solvers.penalty import Setting
 from jaxfm.solvers.problem import Draw, Problem, Run, filled
 from jaxfm.tasks import Binary, Ranking, Regression, Task, ordinal, plain
@@ -87,7 +87,7 @@ class SGD:
         model, usage, n_batches = problem.model, penalty.usage(problem), int(shards.n_batches)
         shelf, layout = None, side.lay_out(problem, len(usage.mass))
         if problem.choices and isinstance(task, Ranking):
-            shelf = choices.make_shelf(task, problem.choices, problem.weight, n_batches, len(usage.mass))
+            shelf = choices.make_shelf(task, problem, n_batches, len(usage.mass))
         batch_weight = filled((), batch_size * problem.total_weight / problem.n_rows)
         data = Data(
             shards if isinstance(shards, Shard) else None,
@@ -111,9 +111,9 @@ class SGD:
         if problem.is_warm and self.optimizer is None:
             sums = rowwise.as_if_run(sums, usage, batch_size)
         state = State(params, sums, first, penalty.first_count(problem), fit, filled((), 1))
-        settings = model, task, optimizer, self.l2 is None
+        settings = Settings(model, task, optimizer, self.l2 is None, problem.mesh)
         epoch = (
-            partial(step, *settings) if isinstance(shards, Shard) else partial(over_stream, shards, *settings)
+            partial(step, settings) if isinstance(shards, Shard) else partial(over_stream, shards, settings)
         )
         return Run(
             lambda: state,
@@ -126,7 +126,7 @@ class SGD:
 
     def _batch_size(self, problem: Problem) -> int:
         # An FFM's batch must stay in cache.
-        row_bytes = 4 * problem.width * problem.matrix.nnz / len(problem.y)
+        row_bytes = 4 * problem.width * max(problem.row_length, 1)
         most = (
             max(round_up(int(costs().chunk_bytes / row_bytes), steps=1), 64)
             if isinstance(problem.model, FFM)

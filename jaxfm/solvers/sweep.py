@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxfm import processes
 from jaxfm.backend import costs
-from jaxfm.data.packed import Packed, in_slots, pack, round_up
+from jaxfm.data.packed import Packed, dealt, in_slots, round_up
+from jaxfm.mesh import n_local, over_devices, shard
 from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
@@ -59,19 +61,23 @@ class Evidence(NamedTuple):
     """What the rows say about each feature of a block."""
 
     gram: Float[Array, "block k k"]  # Σ weight h hᵀ
-    moment: Float[
-        Array, "block k"
-    ]  # Σ weight h rest, where rest is the target less the other features' score
+    moment: Float[Array, "block k"]  # Σ weight h rest: the target less the other features' score
 
 
-def lay_out(problem: Problem) -> tuple[Training, Int[np.ndarray, " rows"]]:
-    """Also returns the slot of each row."""
-    row_cells = max(problem.matrix.nnz / len(problem.y), 1) * (problem.model.rank + 1)
+def lay_out(problem: Problem) -> tuple[Training, Callable[[Shaped[np.ndarray, " rows"], str], Array]]:
+    """Also returns the function that puts a value for each row in its slot, as a given type."""
+    mesh, row_cells = problem.mesh, max(problem.row_length, 1) * (problem.model.rank + 1)
     fitting = round_up(int(costs().chunk_bytes / (4 * row_cells)), steps=1)
-    packed, place = pack(problem.matrix, min(fitting, round_up(len(problem.y) // 8, least=256, steps=1)))
-    plan = make_plan(packed, problem.fields, problem.model.rank)
-    y, weight = (in_slots(values, packed, place) for values in (problem.y, problem.weight))
-    return Training(*jax.device_put((packed, plan, y, weight))), place
+    n_devices = 1 if mesh is None else mesh.size
+    slots = min(fitting, round_up(max(problem.n_rows // 8, 256) // n_devices, steps=1))
+    packed, place = problem.pack(problem.matrix, slots)
+    packed, place = dealt(packed, place, n_local(mesh), processes.largest(mesh, len(packed.rows.index)))
+
+    def slotted(values: Shaped[np.ndarray, " rows"], dtype: str = "f4") -> Array:
+        return shard(mesh, in_slots(values, packed, place, dtype))  # type: ignore[return-value]
+
+    plan = make_plan(packed, problem.fields, problem.model.rank, mesh)
+    return Training(shard(mesh, packed), plan, slotted(problem.y), slotted(problem.weight)), slotted
 
 
 def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Array, " slots"], Cache | None]:
@@ -146,7 +152,7 @@ def gather_evidence(
         )
 
     zeros = tuple(jnp.zeros((size, *shape), "f4") for shape in ((rank, rank), (2, rank), (2,)))
-    square, edges, corners = over_chunks(plan, *block.tiles, add, zeros)
+    square, edges, corners = over_devices(over_chunks(plan, *block.tiles, add, zeros))
     if not model.linear:
         return Evidence(square, edges[:, 1])
     edges = jnp.concatenate([corners[..., None], edges], axis=2)
@@ -187,7 +193,7 @@ def sum_by_feature(plan: Plan, values: Float[Array, " slots"], n_features: int) 
     """Σ x² · value over each feature's rows. Summing tiles first keeps long sums accurate."""
     tiles = plan.tiles
     sums = (take(values, tiles.slot) * tiles.value**2).sum(-1)
-    return jax.ops.segment_sum(sums, take(plan.order, tiles.position), n_features)
+    return over_devices(jax.ops.segment_sum(sums, take(plan.order, tiles.position), n_features))
 
 
 def over_chunks(

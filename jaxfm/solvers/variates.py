@@ -5,27 +5,38 @@ compiling, and `jax.random.gamma` a whole second.
 """
 
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 _TRIALS = 12  # each fails less than one time in twenty, so all fail less than once in 10¹⁵
 GAMMA_NOISE = (3, _TRIALS)
 
 
-def normals(key: PRNGKeyArray, **shapes: tuple[int, ...]) -> dict[str, Float[Array, "..."]]:
-    """Independent standard normal arrays of the named shapes."""
+def normals(
+    key: PRNGKeyArray, rows: UInt32[Array, " slots"], **shapes: tuple[int, ...]
+) -> dict[str, Float[Array, "..."]]:
+    """Independent standard normal arrays of the named shapes, and under "rows" one for each row number.
+
+    Each is a hash of the key and a counter, so a row gets the same noise on whichever device it lies.
+    """
+    shapes = shapes | {"rows": rows.shape}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    draw = partial(jax.random.normal, key, (int(ends[-1]),), jnp.float32)
+
+    def draw() -> Float[Array, " all"]:
+        counters = jnp.concatenate([lax.iota("u4", ends[-2]), rows])
+        is_row = (lax.iota("u4", ends[-1]) >= np.uint32(ends[-2])).astype("u4")
+        one, other = threefry2x32_p.bind(*jax.random.key_data(key)[-2:], is_row, counters)
+        return math.sqrt(2) * lax.erf_inv((((one ^ other) >> 9).astype("f4") + 0.5) * 2.0**-22 - 1)
+
     # A branch that XLA cannot see through, or it would compile the transform again into every consumer.
-    parts = jnp.split(
-        lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4")), ends[:-1]
-    )
+    drawn = lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4"))
+    parts = jnp.split(drawn, ends[:-1])
     return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 

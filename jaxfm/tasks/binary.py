@@ -58,10 +58,8 @@ class Binary:
     def probabilities(self, belief: Belief) -> Float[Array, "labels rows"]:
         return jnp.stack([self.mean(belief._replace(score=sign * belief.score)).mean(0) for sign in (-1, 1)])
 
-    def first_intercept(
-        self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
-    ) -> np.ndarray:
-        rate = float(np.clip(np.average(y, weights=weight), 1e-6, 1 - 1e-6))
+    def first_intercept(self, counts: Float[np.ndarray, " labels"]) -> np.ndarray:
+        rate = float(np.clip(counts[1] / counts.sum(), 1e-6, 1 - 1e-6))
         return np.array(
             np.log(rate / (1 - rate)) if self.link == "logit" else NormalDist().inv_cdf(rate), "f4"
         )

@@ -113,12 +113,9 @@ class Ordinal:
         means = jnp.sort(lax.map(mean_at, nodes).reshape(size, -1), axis=0)
         return means[jnp.ceil(shares * size).astype(int) - 1]
 
-    def first_intercept(
-        self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
-    ) -> np.ndarray:
+    def first_intercept(self, counts: Float[np.ndarray, " labels"]) -> np.ndarray:
         """The first cut point and the logarithm of each gap, as the labels' shares suggest."""
-        assert self.labels is not None
-        counts = np.bincount(y.astype(int), weight / weight.mean(), len(self.labels)) + 0.5
+        counts = counts + 0.5
         cuts = [NormalDist().inv_cdf(share) for share in counts.cumsum()[:-1] / counts.sum()]
         return np.array([cuts[0], *np.log(np.diff(cuts))], np.float32)
 

@@ -82,9 +82,7 @@ class Ranking:
     def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
         return belief.score
 
-    def first_intercept(
-        self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
-    ) -> np.ndarray:
+    def first_intercept(self, counts: Float[np.ndarray, " 0"]) -> np.ndarray:
         return np.zeros((), np.float32)
 
     def choice_deviance(

@@ -73,9 +73,7 @@ class Regression:
         """Quantiles of a new observation."""
         return _clipped(mixture_quantiles(belief.score, belief.spread, shares), belief)
 
-    def first_intercept(
-        self, y: Float[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
-    ) -> np.ndarray:
+    def first_intercept(self, counts: Float[np.ndarray, " 0"]) -> np.ndarray:
         return np.zeros((), np.float32)
 
     def deviance(

@@ -11,7 +11,10 @@ from jaxtyping import ArrayLike
 
 
 def write_whole(
-    path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike], metadata: dict[str, str]
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, ArrayLike],
+    metadata: dict[str, str],
+    drafts: Path | None = None,
 ) -> None:
     """A file already at `path` keeps its permissions, and a link still points to it."""
     final = Path(os.path.realpath(path))
@@ -19,7 +22,7 @@ def write_whole(
         raise OSError(f"Cannot save to {path}: it is not a regular file.")
     # safetensors scrambles arrays that are not C-ordered.
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    draft = final.with_name(f".jaxfm-{secrets.token_hex(8)}.tmp")
+    draft = (drafts or final.parent) / f".jaxfm-{secrets.token_hex(8)}.tmp"
     try:
         draft.touch(exist_ok=False)
         mode = (final if final.exists() else draft).stat().st_mode

@@ -1,19 +1,24 @@
 """The one verb."""
 
+import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from scipy.sparse import csr_array
 
+from jaxfm import processes
 from jaxfm.data.encoder import Columns
+from jaxfm.data.rows import row_starts
 from jaxfm.data.table import is_table
 from jaxfm.io import Labelled, Stream
+from jaxfm.mesh import read_mesh
 from jaxfm.models import DeepFM, Model, Params, XDeepFM
 from jaxfm.models.core import with_tables
 from jaxfm.models.fm import FM
@@ -21,12 +26,14 @@ from jaxfm.solvers import NUTS, Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Regression, Task
-from jaxfm.tasks.target import Target
+from jaxfm.workflow.agreement import check_same
+from jaxfm.workflow.checkpoint import Checkpoint
 from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.identity import identity_of, settings_of
 from jaxfm.workflow.inputs import is_stream, read_key, read_rng
-from jaxfm.workflow.loop import Callback, Ending, Judge, Outcome, drive
+from jaxfm.workflow.loop import Callback, Onlookers, Outcome, drive
 from jaxfm.workflow.newcomer import prior_draws
-from jaxfm.workflow.prepare import Request, prepare
+from jaxfm.workflow.prepare import Prepared, Request, prepare
 from jaxfm.workflow.prepare_stream import prepare_stream
 from jaxfm.workflow.settings import check_values
 from jaxfm.workflow.start import starting_from
@@ -52,6 +59,8 @@ def fit(
     progress: bool | None = None,
     callback: Callback | None = None,
     watch: Callable[[Fitted], Any] | None = None,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Fitted:
     """Fit a factorization machine. With nothing set, it is a Bayesian one, sampled by `Gibbs`.
 
@@ -72,6 +81,8 @@ def fit(
         progress: whether to show a bar; by default, in a terminal or a notebook.
         callback: called with the figures of each sweep or epoch, as a dict.
         watch: called after each sweep or epoch with a `Fitted` of that one draw or estimate.
+        mesh: devices to divide the chains and rows among. If it spans processes, each passes its own rows.
+        checkpoint: a file that keeps the fit's progress. The same call again goes on from it.
 
     Example:
         >>> table = {"user": ["ann", "bo", "ann"], "film": ["up", "up", "jaws"], "stars": [5, 3, 1]}
@@ -79,65 +90,62 @@ def fit(
         (200, 4, 2)
     """
     model = FM() if model is None else model
-    validation = (
-        (validation, None)
-        if is_table(validation) or isinstance(validation, Labelled | Stream)
-        else validation
-    )
-    check_values(model, task, solver, validation, callback, watch)
-    key = read_key(key)
-    request = Request(model, task, solver, categorical, columns, fields, validation is not None)
-    arguments = X, y, weights, request
-    with prepare_stream(*arguments) if is_stream(X) else nullcontext(prepare(*arguments)) as prepared:
-        problem, blank, spared = prepared
-        blank, solver = replace(blank, counts=problem.counts), blank.solver
-        assert solver is not None
-        problem, resumed = starting_from(start, problem, solver, blank.encoder, blank.units, key)
-
-        def as_fitted(draws: Draw) -> Fitted:
-            return replace(blank, draws=jax.device_put(_with_late_ids(replace(blank, draws=draws), key)))
-
-        def show(draw: Draw) -> Any:
-            return watch and watch(as_fitted(jax.tree.map(lambda part: part[None], draw)))
-
-        judge = judge_of(blank, problem, as_fitted, validation, spared)
-        outcome = _solve(
-            solver, problem, key, resumed, blank.units, judge, progress, callback, watch and show
+    if is_table(validation) or isinstance(validation, Labelled | Stream):
+        validation = validation, None
+    mesh = read_mesh(mesh)
+    processes.check_shared(mesh)
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    request = Request(model, task, solver, categorical, columns, fields, validation is not None, mesh)
+    with processes.together(mesh), ExitStack() as temporary:
+        check_values(model, task, solver, validation, callback, watch, mesh, checkpoint)
+        key = read_key(key)
+        if processes.is_shared(mesh):
+            given = {"validation": validation, "start": start, "checkpoint": checkpoint}
+            uses = {f"use of {name}": value is not None for name, value in given.items()}
+            check_same(mesh, settings_of(model, task, solver, key) | uses)
+        arguments = X, y, weights, request
+        prepared = (
+            temporary.enter_context(prepare_stream(*arguments)) if is_stream(X) else prepare(*arguments)
         )
-    fitted = replace(as_fitted(outcome.draws), trace=outcome.trace, ending=outcome.ending)
-    return replace(fitted, probes=_some_rows(problem.matrix)) if fitted.is_posterior else fitted
+        return _solve(prepared, key, start, validation, progress, callback, watch, checkpoint)
 
 
 def _solve(
-    solver: Solver,
-    problem: Problem,
+    prepared: Prepared,
     key: PRNGKeyArray,
-    resumed: Ending | None,
-    units: Target,
-    judge: Judge | None,
-    progress: bool | None,
+    start: Any,
+    validation: Any,
+    progress: bool,
     callback: Callback | None,
-    watch: Callable[[Draw], Any] | None,
-) -> Outcome:
-    if progress is None:
-        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    watch: Callable[[Fitted], Any] | None,
+    path: str | os.PathLike[str] | None,
+) -> Fitted:
+    problem, blank, spared = prepared
+    blank, solver = replace(blank, counts=problem.counts), blank.solver
+    assert solver is not None
+    problem, resumed = starting_from(start, problem, solver, blank.encoder, blank.units, key)
+
+    def of_draws(draws: Draw) -> Fitted:
+        return replace(blank, draws=jax.device_put(_with_late_ids(replace(blank, draws=draws), key)))
+
+    def of_one(draw: Draw) -> Fitted:
+        return of_draws(jax.tree.map(lambda part: np.asarray(part)[None], draw))
+
     thinning = solver.thinning(_draw_bytes(problem)) if isinstance(solver, Sampler) else 1
     if isinstance(solver, NUTS):
-        return Outcome(*solver.sample(problem, key, thinning, progress))
-    # A deviance becomes a mean squared error, or a log loss.
-    unit = units.scale**2 if isinstance(problem.task, Regression) else 0.5
-    return drive(
-        solver,
-        problem,
-        key,
-        resumed=resumed,
-        thinning=thinning,
-        loss_unit=unit,
-        judge=judge,
-        progress=progress,
-        callback=callback,
-        watch=watch,
-    )
+        outcome = Outcome(*solver.sample(problem, key, thinning, progress))
+    else:
+        judge, checkpoint = judge_of(blank, problem, of_one, validation, spared), None
+        if path is not None:
+            checkpoint = Checkpoint(path, identity_of(blank, problem, key, resumed, judge), problem.mesh)
+        # A deviance becomes a mean squared error, or a log loss.
+        unit = blank.units.scale**2 if isinstance(problem.task, Regression) else 0.5
+        show = (lambda draw: watch(of_one(draw))) if watch else None
+        onlookers = Onlookers(judge, progress, callback, show, checkpoint, unit)
+        outcome = drive(solver, problem, key, resumed, thinning, onlookers)
+    fitted = replace(of_draws(outcome.draws), trace=outcome.trace, ending=outcome.ending)
+    return replace(fitted, probes=_some_rows(problem)) if fitted.is_posterior else fitted
 
 
 def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
@@ -173,6 +181,11 @@ def _draw_bytes(problem: Problem) -> int:
     return 4 * int(vectors * (k + bool(problem.noise_fields)) + groups * k * (k + 2))
 
 
-def _some_rows(matrix: csr_array) -> csr_array:
-    rows = np.random.default_rng(0).choice(matrix.shape[0], min(PROBES, matrix.shape[0]), replace=False)
-    return matrix[np.sort(rows)]
+def _some_rows(problem: Problem) -> csr_array:
+    """The same in every process."""
+    rows = np.random.default_rng(0).choice(problem.n_rows, min(PROBES, problem.n_rows), replace=False)
+    own = problem.own_rows
+    some = problem.matrix[np.sort(rows[(own.start <= rows) & (rows < own.stop)]) - own.start]
+    parts = some.data, some.indices, np.diff(some.indptr)
+    data, indices, lengths = (np.concatenate(processes.gather(problem.mesh, part)) for part in parts)
+    return csr_array((data, indices, row_starts(lengths)), (len(rows), some.shape[1]))

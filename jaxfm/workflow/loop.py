@@ -1,4 +1,4 @@
-"""The one host loop that drives Gibbs, ALS and SGD: progress, validation, early stopping and kept draws."""
+"""The one host loop that drives Gibbs, ALS and SGD: progress, validation, kept draws and checkpoints."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,16 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from jaxfm.solvers import ALS, SGD, Gibbs
-from jaxfm.solvers.problem import Draw, Problem, derive_key, without_padding
-from jaxfm.tasks import Ranking, Task
-from jaxfm.workflow.overlay import aligned
+from jaxfm import processes
+from jaxfm.backend import aligned
+from jaxfm.solvers.problem import Draw, Problem
+from jaxfm.solvers.sampler import Sampler
+from jaxfm.workflow.chains import Chains, States
+from jaxfm.workflow.checkpoint import Checkpoint
+from jaxfm.workflow.stopping import Stopping, patience_of
 
-Callback = Callable[[dict[str, float]], Any]
-_RANKING_PATIENCE = 3
+Record = dict[str, float]
+Callback = Callable[[Record], Any]
 
 
 class Judge(NamedTuple):
@@ -24,12 +27,22 @@ class Judge(NamedTuple):
     name: str
     sign: int  # 1 if lower is better, and else −1
     measure: Callable[[Draw, bool], float]
+    rows: int  # their checksum
+
+
+class Onlookers(NamedTuple):
+    judge: Judge | None
+    progress: bool
+    callback: Callback | None
+    watch: Callable[[Draw], Any] | None
+    checkpoint: Checkpoint | None
+    loss_unit: float  # what the solver's deviance is multiplied by in the trace
 
 
 class Ending(NamedTuple):
     """Where each chain stopped, for a later fit to go on from."""
 
-    states: tuple[Any, ...]
+    states: States
     step: int
     data: int  # the problem's fingerprint
 
@@ -40,100 +53,164 @@ class Outcome(NamedTuple):
     ending: Ending | None = None
 
 
+class _Position(NamedTuple):
+    """A fit between two steps. It is replaced whole, so an interruption leaves the one or the other."""
+
+    step: int
+    states: States
+    stopping: Stopping = Stopping()
+    best: States = ()  # the states at `stopping.best_step`
+
+
 def drive(
-    solver: Gibbs | ALS | SGD,
+    solver: Any,
     problem: Problem,
     key: PRNGKeyArray,
-    *,
     resumed: Ending | None,
     thinning: int,
-    loss_unit: float,
-    judge: Judge | None,
-    progress: bool,
-    callback: Callback | None,
-    watch: Callable[[Draw], Any] | None = None,
+    onlookers: Onlookers,
 ) -> Outcome:
-    """Run every chain of `solver`.
-
-    Args:
-        resumed: states to go on from, which are used if they have the solver's shapes.
-        loss_unit: what the solver's deviance is multiplied by in the trace.
-    """
-    run, draws, states = solver.prepare(problem), None, []
-    if resumed and _shapes(resumed.states[0]) != _shapes(run.init()):
-        resumed = None
-    done = resumed.step if resumed else 0
-    chains, last, sampled = 1, done + solver.steps, range(0)
-    if isinstance(solver, Gibbs):
-        chains, sampled = solver.chains, range(last, done + solver.warmup, -thinning)[::-1]
-    patience = judge and patience_of(solver, problem.task)
-    records: list[dict[str, float]] = []
-    with tqdm(total=solver.steps * chains, desc=type(solver).__name__, disable=not progress) as bar:
-        for chain in range(chains):
-            state, best = resumed.states[chain] if resumed else run.init(), (math.inf, 0)
-            setbacks: list[int] = []
-            is_settling = patience and run.is_settling
-            for step in range(done + 1, last + 1):
-                before, (state, figures) = state, run.step(derive_key(key, chain, step), state, run.data)
-                losses = {
-                    name: float(value) * (1 if name == "rate" else loss_unit)
-                    for name, value in jax.device_get(figures).items()
-                }
-                if not all(map(math.isfinite, losses.values())):
-                    raise FloatingPointError(solver.explain_divergence(step))
-                is_kept = step in sampled or step == last
-                if judge or watch or is_kept:
-                    draw = without_padding(jax.device_get(run.draw(state)), len(problem.fields))
-                if judge:
-                    losses[judge.name] = judge.measure(draw, step in sampled)
-                    best = min(best, (judge.sign * losses[judge.name], step))
-                if step == best[1] if patience else is_kept:
-                    kept = state, step
-                    draws = draws or _reserve(draw, chains * len(sampled) or 1)
-                    _put(draws, chain * len(sampled) + sampled.index(step) if sampled else 0, draw)
-                records.append(
-                    {"chain": chain, "step": step, **losses} | ({"best_step": best[1]} if patience else {})
-                )
-                bar.set_postfix(losses, refresh=False)
-                bar.update()
-                if watch:
-                    watch(draw)
-                if callback:
-                    callback(dict(records[-1]))
-                if is_settling and not is_settling(before, state):
-                    is_settling = None
-                if patience and step > best[1] and not is_settling:
-                    setbacks.append(step)
-                    # Each setback cuts the steps, so after many of them nothing moves any more.
-                    if sum(each > best[1] for each in setbacks) >= patience or len(setbacks) >= 2 * patience:
-                        break
-                    state = run.on_plateau(state) if run.on_plateau else state
-            # A step's loss is from before its update, so it says nothing of the last one.
-            at = (chain + 1) * len(sampled) - 1
-            if draws is None or not all(
-                np.isfinite([part[at].min(initial=0), part[at].max(initial=0)]).all()
-                for part in jax.tree.leaves(draws)
-            ):
-                raise FloatingPointError(solver.explain_divergence(step))
-            states.append(kept[0])
-    assert draws is not None
-    trace = {name: np.array([record[name] for record in records]) for name in records[0]}
-    return Outcome(draws, trace, Ending(tuple(states), kept[1], problem.fingerprint()))
+    """Run every chain of `solver`, from `resumed` if its states have the solver's shapes."""
+    loop, checkpoint = _Loop(solver, problem, resumed, thinning, onlookers), onlookers.checkpoint
+    if checkpoint and checkpoint.exists:
+        loop.restore(checkpoint)
+    total, name = solver.steps * loop.chains.count, type(solver).__name__
+    try:
+        with tqdm(total=total, initial=len(loop.records), desc=name, disable=not onlookers.progress) as bar:
+            while not loop.is_over:
+                processes.meet(problem.mesh)
+                reports = loop.advance(key)
+                if checkpoint and checkpoint.is_due():
+                    loop.save(checkpoint)
+                for record, draw in reports:
+                    _report(onlookers, bar, record, draw)
+    except BaseException:
+        # Saving takes every process, and the others may not have been interrupted.
+        if checkpoint and loop.records and not processes.is_shared(problem.mesh):
+            loop.save(checkpoint)
+        raise
+    if checkpoint:
+        loop.save(checkpoint)
+    return loop.outcome()
 
 
-def patience_of(solver: Any, task: Task) -> int | None:
-    """The steps without a gain on validation rows after which a fit stops, and keeps its best."""
-    return getattr(solver, "patience", _RANKING_PATIENCE if isinstance(task, Ranking) else None)
+class _Loop:
+    """All chains advance in step, so that a result does not depend on how many run at once."""
+
+    def __init__(
+        self, solver: Any, problem: Problem, resumed: Ending | None, thinning: int, onlookers: Onlookers
+    ) -> None:
+        self.solver, self.problem, self.judge, self.onlookers = solver, problem, onlookers.judge, onlookers
+        self.chains = chains = Chains(solver, problem)
+        if resumed and _shapes(resumed.states[0]) == _shapes(chains.first):
+            self.position = _Position(resumed.step, chains.placed(resumed.states))
+        else:
+            self.position = _Position(0, chains.placed((chains.first,) * chains.count))
+        self.last = self.position.step + solver.steps
+        self.patience = self.judge and patience_of(solver, problem.task)
+        self.records: list[Record] = []
+        self.sampled, self.kept = range(0), None
+        if isinstance(solver, Sampler):
+            self.sampled = range(self.last, self.last - solver.draws, -thinning)[::-1]
+            shape = chains.count, len(self.sampled)
+            self.kept = jax.tree.map(lambda part: aligned(shape + part.shape), chains.draw(chains.first))
+
+    @property
+    def is_over(self) -> bool:
+        position = self.position
+        return position.step == self.last or bool(self.patience and position.stopping.is_over(self.patience))
+
+    def advance(self, key: PRNGKeyArray) -> list[tuple[Record, Any]]:
+        """Take a step. Returns each chain's record, and its draw if that was needed."""
+        before, step, run = self.position, self.position.step + 1, self.chains.run
+        states, figures = self.chains.advance(key, step, before.states)
+        reports = [
+            self._look(chain, step, *own) for chain, own in enumerate(zip(states, figures, strict=True))
+        ]
+        after = before._replace(step=step, states=states)
+        if self.judge and self.patience:
+            ((record, _),), (state,) = reports, states
+            is_settling = bool(run.is_settling and run.is_settling(before.states[0], state))
+            stopping = before.stopping.after(step, self.judge.sign * record[self.judge.name], is_settling)
+            if run.on_plateau and step in stopping.setbacks:
+                after = after._replace(states=self.chains.placed((run.on_plateau(state),)))
+            after = after._replace(
+                stopping=stopping, best=states if step == stopping.best_step else before.best
+            )
+            record["best_step"] = stopping.best_step
+        self.records += [record for record, _ in reports]
+        self.position = after
+        return reports
+
+    def outcome(self) -> Outcome:
+        states, step = self.position.best or self.position.states, self.position.step
+        draws = self.kept or jax.tree.map(lambda part: part[None, None], self.chains.draw(states[0]))
+        # A step's loss is from before its update, so it says nothing of the last one.
+        last = [part[:, -1] for part in jax.tree.leaves(draws)]
+        if not np.isfinite([[part.min(initial=0), part.max(initial=0)] for part in last]).all():
+            raise FloatingPointError(self.solver.explain_divergence(step))
+        return Outcome(
+            jax.tree.map(lambda part: part.reshape(math.prod(part.shape[:2]), *part.shape[2:]), draws),
+            _as_trace(sorted(self.records, key=lambda record: record["chain"])),
+            Ending(states, self.position.stopping.best_step or step, self.problem.fingerprint),
+        )
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        step, states, stopping, best = self.position
+        trace = _as_trace([record for record in self.records if record["step"] <= step])
+        arrays = {"states": states, "best": () if best is states else best, "kept": self._kept_by(step)}
+        checkpoint.write(step, {"stopping": stopping, "has_best": bool(arrays["best"])}, arrays, trace)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        step, notes, chains = checkpoint.step, checkpoint.notes, self.chains
+        stopping = Stopping(*notes["stopping"])
+        states = chains.placed(checkpoint.read("states", self.position.states))
+        best = chains.placed(checkpoint.read("best", states)) if notes["has_best"] else ()
+        self.position = _Position(step, states, stopping, best or (states if stopping.best_step else ()))
+        kept = self._kept_by(step)
+        jax.tree.map(np.copyto, kept, checkpoint.read("kept", kept))
+        trace = checkpoint.trace()
+        self.records = [dict(zip(trace, values, strict=True)) for values in zip(*trace.values(), strict=True)]
+        for at in range(self._n_kept_by(step)) if self.judge else ():  # It averages over the kept draws.
+            for chain in range(chains.count):
+                self.judge.measure(self._kept_at(chain, at), True)  # type: ignore[union-attr]
+
+    def _look(self, chain: int, step: int, state: Any, figures: dict[str, Any]) -> tuple[Record, Any]:
+        unit = self.onlookers.loss_unit
+        record = {name: float(value) * (1 if name == "rate" else unit) for name, value in figures.items()}
+        if not all(map(math.isfinite, record.values())):
+            raise FloatingPointError(self.solver.explain_divergence(step))
+        is_kept = step in self.sampled
+        draw: Any = self.chains.draw(state) if is_kept or self.judge or self.onlookers.watch else None
+        if is_kept:
+            jax.tree.map(np.copyto, self._kept_at(chain, self.sampled.index(step)), draw)
+        if self.judge:
+            record[self.judge.name] = self.judge.measure(draw, is_kept)
+        return {"chain": chain, "step": step, **record}, draw
+
+    def _kept_at(self, chain: int, at: int | slice) -> Draw:
+        """A view."""
+        return jax.tree.map(lambda part: part[chain, at, ...], self.kept)
+
+    def _n_kept_by(self, step: int) -> int:
+        return sum(each <= step for each in self.sampled)
+
+    def _kept_by(self, step: int) -> list[Draw]:
+        return [self._kept_at(chain, slice(self._n_kept_by(step))) for chain in range(self.chains.count)]
 
 
-def _reserve(draw: Draw, count: int) -> Draw:
-    """Host memory for `count` draws like this one."""
-    return jax.tree.map(lambda part: aligned((count, *part.shape)), draw)
+def _report(onlookers: Onlookers, bar: tqdm, record: Record, draw: Draw) -> None:
+    shown = {name: value for name, value in record.items() if isinstance(value, float)}
+    bar.set_postfix(shown, refresh=False)
+    bar.update()
+    if onlookers.watch:
+        onlookers.watch(draw)
+    if onlookers.callback:
+        onlookers.callback(dict(record))
 
 
-def _put(draws: Draw, at: int, draw: Draw) -> None:
-    for whole, part in zip(jax.tree.leaves(draws), jax.tree.leaves(draw), strict=True):
-        whole[at] = part
+def _as_trace(records: list[Record]) -> dict[str, np.ndarray]:
+    return {name: np.array([record[name] for record in records]) for name in (records[0] if records else ())}
 
 
 def _shapes(state: Any) -> tuple:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
@@ -14,11 +15,13 @@ from jaxfm.data.lookup import columns_of, find_lookups
 from jaxfm.io import Labelled
 from jaxfm.models import FM, DeepFM, FMParams, Model, XDeepFM
 from jaxfm.models.fields import Fields
+from jaxfm.processes import is_shared
 from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Ordinal, Ranking, Task
 from jaxfm.tasks.target import Target
+from jaxfm.workflow.agreement import shared_encoder, shared_target
 from jaxfm.workflow.fitted import Fitted, field_number, id_fields, noise_fields
 from jaxfm.workflow.inputs import counted_rows
 from jaxfm.workflow.ranked import choices_of, declared_columns, ranked_rows
@@ -39,6 +42,7 @@ class Request(NamedTuple):
     columns: Columns
     fields: Any
     has_validation: bool
+    mesh: Mesh | None
 
 
 class Prepared(NamedTuple):
@@ -64,15 +68,24 @@ def prepare(X: Any, y: Any, weights: Any, request: Request) -> Prepared:
     if not len(target):
         raise ValueError("X has no rows." if weights is None else "X has no rows, or all weights are 0.")
     request = request._replace(task=task, fields=fields)
-    task, units = learn_units(request, target, weight)
-    coder = encoder(X, request.categorical, columns, fields, weights=None if weights is None else weight)
+    if request.mesh is not None and is_shared(request.mesh):
+        if groups is not None:
+            raise ValueError(
+                "Ranking(group=) does not run across processes, among which a group may be split."
+            )
+        task, units = learn_units(request, *shared_target(request.mesh, target, weight)[:2])
+        coder = shared_encoder(request.mesh, X, request.categorical, columns, weight)
+    else:
+        task, units = learn_units(request, target, weight)
+        coder = encoder(X, request.categorical, columns, fields, weights=None if weights is None else weight)
     marked = design(coder, X)
     matrix = csr_array((marked.data, marked.indices, marked.indptr), (len(weight), coder.n_features))
     problem, blank, _ = assemble(request._replace(task=task), coder, units, name, matrix, target, weight)
     problem = replace(problem, groups=groups)
-    if not (count := rows_to_spare(request, blank, len(weight))):
+    if not (count := rows_to_spare(request, blank, problem.n_rows)):
         return Prepared(problem, blank)
-    spared, kept = map(np.sort, np.split(np.random.default_rng(0).permutation(len(weight)), [count]))
+    order, turns = problem.shuffled()
+    spared, kept = np.sort(order[turns < count]), np.sort(order[turns >= count])
     rest = replace(problem, matrix=matrix[kept], y=problem.y[kept], weight=weight[kept])
     return Prepared(rest, blank, (matrix[spared], problem.y[spared], weight[spared]))
 
@@ -99,13 +112,15 @@ def assemble(
     assert task is not None
     noisy, y = tuple(noise_fields(task, coder)), task.encode(target, units)
     problem = Problem(model, task, matrix, y, weight, coder.fields, coder.field_names, noisy, coder.side)
+    problem = replace(problem, mesh=request.mesh)
     one_hot = id_fields(coder) if coder.kinds else problem.one_hot_fields()
     problem.check_noise_fields(one_hot)
     if not isinstance(model, FM):
         numbers = coder.fields if request.fields is not None else _finer_fields(coder, one_hot)
         problem = replace(problem, model_fields=Fields(numbers, coder.n_features))
     check_size(problem, request.solver)
-    lookups = find_lookups(coder, matrix, getattr(task, "context", ()))
+    # What an id determines in one process's rows, it may not in another's.
+    lookups = None if is_shared(request.mesh) else find_lookups(coder, matrix, getattr(task, "context", ()))
     blank = Fitted(
         model,
         task,
@@ -114,19 +129,18 @@ def assemble(
         units,
         False,
         target=name,
-        n_rows=len(y),
+        n_rows=problem.n_rows,
         one_hot=one_hot,
         lookups=lookups,
     )
     is_one_id, has_lookups = True, False
     if isinstance(task, Ranking) and task.item is not None:
         choices = choices_of(coder, blank.catalogue(field_number(coder, task.item, "item", one_hot)), matrix)
-        own = np.flatnonzero(
-            np.bincount(coder.fields, np.bincount(choices.queries.indices, minlength=coder.n_features))
-        )
-        is_one_id = len(own) == 1 and own[0] in one_hot and choices.queries.nnz == len(y)
+        entries = problem.total(np.bincount(coder.fields[choices.queries.indices], minlength=coder.n_fields))
+        own = np.flatnonzero(entries)
+        is_one_id = len(own) == 1 and own[0] in one_hot and entries.sum() == problem.n_rows
         problem, has_lookups = replace(problem, choices=choices), choices.items.nnz > len(choices.features)
-    task, solver = settle(model, task, request.solver, is_one_id, has_lookups, len(y))
+    task, solver = settle(model, task, request.solver, is_one_id, has_lookups, problem.n_rows)
     return Prepared(
         replace(problem, task=task),
         replace(blank, task=task, solver=solver, is_posterior=isinstance(solver, Sampler)),

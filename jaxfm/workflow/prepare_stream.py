@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from jaxfm.data.arrow import from_numpy
 from jaxfm.data.chunks import joined_cells
+from jaxfm.processes import is_shared
 from jaxfm.solvers import SGD
-from jaxfm.solvers.problem import Streamed, sum_columns
+from jaxfm.solvers.problem import Streamed, checksum, sum_columns
 from jaxfm.tasks import Ranking
 from jaxfm.workflow.prepare import Prepared, Request, assemble, learn_units, rows_to_spare
 from jaxfm.workflow.stream import Spool, spooled
@@ -26,6 +27,10 @@ def prepare_stream(X: Any, y: Any, weights: Any, request: Request) -> Iterator[P
         raise ValueError(f"{type(request.solver).__name__} needs all the rows at once. A stream takes SGD.")
     if isinstance(request.task, Ranking):
         raise ValueError("Ranking needs all the rows at once, so it takes no stream.")
+    if is_shared(request.mesh):
+        raise ValueError(
+            "Across processes each holds its rows in memory, so X must be a table and no stream."
+        )
     request = request._replace(solver=request.solver or SGD())
     with spooled(X, y, weights, request.categorical, request.columns, request.fields) as spool:
         task, units = learn_units(request, *_whole_target(spool))
@@ -33,13 +38,15 @@ def prepare_stream(X: Any, y: Any, weights: Any, request: Request) -> Iterator[P
             task=task, fields=request.fields if request.fields is not None else spool.given_fields
         )
         problem, blank, _ = assemble(request, spool.encoder, units, spool.target_name, *spool.sample)
-        counts, mass, total = 0.0, 0.0, 0.0
-        for matrix, _, weight in spool.encoded():
-            counts, mass = (
-                counts + sum_columns(matrix, weight, 0).astype(float),
-                mass + sum_columns(matrix, weight, 2).astype(float),
-            )
+        counts, mass = np.zeros((2, spool.encoder.n_features))
+        total, mark = 0.0, 0
+        for matrix, target, weight in spool.encoded():
+            counts += sum_columns(matrix, weight, 0)
+            mass += sum_columns(matrix, weight, 2)
             total += float(weight.sum())
+            mark = checksum(
+                mark, matrix.indptr, matrix.indices, matrix.data, task.encode(target, units), weight
+            )
             if blank.lookups and spool.n_rows > len(problem.y):  # for the ids that the sample lacks
                 blank = replace(blank, lookups=blank.lookups.including(spool.encoder, matrix))
         size = max(_SHARD_ENTRIES * len(problem.y) // max(problem.matrix.nnz, len(problem.y)), 2**12)
@@ -56,7 +63,9 @@ def prepare_stream(X: Any, y: Any, weights: Any, request: Request) -> Iterator[P
                     chain([[part[count:] for part in first]], shards),
                 )
                 del first
-            stream = Streamed(shards, spool.folder, spool.n_rows, total, np.float32(counts), np.float32(mass))  # type: ignore[arg-type]
+            stream = Streamed(
+                shards, spool.folder, spool.n_rows, total, counts.astype("f4"), mass.astype("f4"), mark
+            )
             yield Prepared(replace(problem, stream=stream), replace(blank, n_rows=spool.n_rows), spared)
 
 

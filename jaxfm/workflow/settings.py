@@ -1,6 +1,7 @@
 """The model, task and solver of a fit: their defaults, and which go together."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from jaxfm.io.limits import beyond_memory
 from jaxfm.models import FFM, FM, Model
 from jaxfm.models.core import blank_params
+from jaxfm.processes import is_shared
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver, implicit
 from jaxfm.solvers.problem import Problem
 from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
@@ -18,7 +20,14 @@ from jaxfm.tasks.target import distinct, refuse_one_label
 
 
 def check_values(
-    model: Any, task: Any, solver: Any, validation: Any, callback: Any, watch: Any = None
+    model: Any,
+    task: Any = None,
+    solver: Any = None,
+    validation: Any = None,
+    callback: Any = None,
+    watch: Any = None,
+    mesh: Any = None,
+    checkpoint: Any = None,
 ) -> None:
     for name, value, kinds in (
         ("model", model, get_args(Model)),
@@ -34,6 +43,10 @@ def check_values(
         raise ValueError(
             "NUTS takes no validation or callback, as NumPyro drives it. Call evaluate afterwards."
         )
+    if isinstance(solver, NUTS) and (checkpoint is not None or is_shared(mesh)):
+        raise ValueError("NUTS takes no checkpoint and runs in one process. Gibbs, ALS and SGD do more.")
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a file, not {checkpoint!r}.")
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise TypeError("validation must be a pair (X, y), where y may name a column.")
     if watch is not None and (isinstance(solver, NUTS) or not callable(watch)):

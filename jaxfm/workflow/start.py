@@ -15,6 +15,7 @@ from jaxfm.solvers.problem import Problem
 from jaxfm.tasks import Binary, Ordinal
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.fitted import Fitted
+from jaxfm.workflow.inputs import read_rng
 from jaxfm.workflow.loop import Ending
 
 _LOGITS_IN_A_PROBIT = 1.7
@@ -36,13 +37,13 @@ def starting_from(
     )
     # Zero factors have no gradient.
     is_blank = ~np.any(params.factors, axis=1) & (problem.counts > 0)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = read_rng(key)
     factors = np.array(params.factors)
     factors[is_blank] = rng.normal(0, 0.4 * problem.first_factor_scale(), factors[is_blank].shape)
     has_bias = problem.model.bias or isinstance(problem.task, Ordinal)
     first = params.bias * has_bias, params.linear * problem.model.linear, factors
     problem = replace(problem, start=with_tables(rest, first))
-    if not (isinstance(start, Fitted) and start.ending and start.ending.data == problem.fingerprint()):
+    if not (isinstance(start, Fitted) and start.ending and start.ending.data == problem.fingerprint):
         return problem, None
     is_same = (start.model, start.task, _kind(start.solver)) == (problem.model, problem.task, _kind(solver))
     return problem, start.ending if is_same else None
@@ -82,7 +83,7 @@ def _given(params: Params, problem: Problem) -> FMParams:
     if not all(np.isfinite(part).all() for part in (bias, linear, factors)):
         raise ValueError("start holds NaN or infinite values.")
     if isinstance(problem.task, Ordinal):
-        bias = problem.task.first_intercept(problem.y, problem.weight)
+        bias = problem.task.first_intercept(problem.label_counts)
     return FMParams(bias, linear, factors)  # type: ignore[arg-type]
 
 

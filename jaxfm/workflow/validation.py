@@ -1,14 +1,14 @@
 """The loss on held-out rows while a fit runs."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from scipy.sparse import csr_array
 
-from jaxfm.solvers.problem import Draw, Problem
+from jaxfm.solvers.problem import Draw, Problem, checksum
 from jaxfm.tasks import Ranking, Regression
 from jaxfm.workflow.beliefs import Batch, batches, summarise
 from jaxfm.workflow.fitted import Fitted
@@ -21,20 +21,30 @@ from jaxfm.workflow.ranked import Trial, trial, without_seen
 def judge_of(
     blank: Fitted, problem: Problem, as_fitted: Callable[[Draw], Fitted], validation: Any, spared: Any
 ) -> Judge | None:
-    """`blank` is the fit without its draws, and `spared` are training rows that it holds out."""
+    """`blank` is the fit without its draws, and `spared` are training rows that it holds out.
 
-    def one_draw(draw: Draw) -> Fitted:
-        return as_fitted(jax.tree.map(lambda part: np.asarray(part)[None], draw))
-
-    if validation is None:
-        return spared and Judge("validation_loss", 1, _MeanLoss(one_draw, *spared))
-    X, y = validation
+    `as_fitted` takes one draw. Each process judges its own rows, and all get the figure over all of them.
+    """
+    if validation is None and spared is None:
+        return None
     if not isinstance(blank.task, Ranking):
-        return Judge("validation_loss", 1, _MeanLoss(one_draw, *labelled_rows(blank, X, y)))
-    held_out = trial(blank, X, y, None)
+        rows = spared or labelled_rows(blank, *validation)
+        return Judge("validation_loss", 1, _MeanLoss(as_fitted, problem, *rows), _checksum(rows))
+    held_out = trial(blank, *validation, None)  # type: ignore[call-arg]
     if isinstance(held_out, Trial) and problem.choices:
         held_out = without_seen(blank, held_out, problem.choices)
-    return Judge("validation_ndcg", -1, lambda draw, _: held_out.figures(one_draw(draw), 10)["ndcg"])
+    share = held_out.queries.shape[0] if isinstance(held_out, Trial) else 1
+    share /= problem.total(share)
+
+    def ndcg(draw: Draw, is_kept: bool) -> float:
+        return float(problem.total(share * held_out.figures(as_fitted(draw), 10)["ndcg"]))
+
+    return Judge("validation_ndcg", -1, ndcg, _checksum(held_out))
+
+
+def _checksum(rows: tuple) -> int:
+    matrices = [(part.indptr, part.indices, part.data) for part in rows if isinstance(part, csr_array)]
+    return checksum(*chain(*matrices), *(part for part in rows if isinstance(part, np.ndarray)))
 
 
 class _MeanLoss:
@@ -43,11 +53,14 @@ class _MeanLoss:
     def __init__(
         self,
         as_fitted: Callable[[Draw], Fitted],
+        problem: Problem,
         matrix: csr_array,
         y: Float[np.ndarray, " rows"],
         weight: Float[np.ndarray, " rows"] | None = None,
     ) -> None:
-        self.as_fitted, self.matrix, self.y, self.weight = as_fitted, matrix, y, weight
+        self.as_fitted, self.problem, self.matrix, self.y = as_fitted, problem, matrix, y
+        weight = np.ones(len(y)) if weight is None else weight
+        self.share = weight / problem.total(weight.sum())
         self.batches: list[Batch] = []
         self.total, self.n_kept, self.loss = np.zeros(0), 0, np.nan
 
@@ -64,6 +77,6 @@ class _MeanLoss:
         else:
             self.total = np.logaddexp(self.total, found) if self.n_kept else found
             losses = np.log(count) - self.total
-        self.loss = float(np.average(losses, weights=self.weight))
+        self.loss = float(self.problem.total((self.share * losses).sum()))
         self.n_kept += is_kept
         return self.loss
