@@ -127,7 +127,9 @@ def padded_features(n_features: int) -> int:
 
 def _entries(packed: Packed, n_features: int) -> _Entries:
     index, value = (np.asarray(part).reshape(-1) for part in packed.rows)
-    used = np.flatnonzero(value).astype(np.int32 if len(value) < 2**31 else np.int64)
+    used: Int[np.ndarray, " entries"] = np.flatnonzero(value).astype(
+        np.int32 if len(value) < 2**31 else np.int64
+    )
     # Turning CSR into CSC is a counting sort.
     by_feature = csr_array((used, index[used], [0, len(used)]), shape=(1, n_features)).tocsc()
     slots = by_feature.data // packed.rows.index.shape[-1]
@@ -147,9 +149,9 @@ def _tiles(
     packed, starts, cells, slots = entries
     width = packed.rows.index.shape[-1]
     index, value = (np.asarray(part).reshape(-1) for part in packed.rows)
-    first_tile: Int[np.ndarray, " features"] = np.empty_like(order)
+    first_tile = np.empty_like(order)
     first_tile[order] = tile_starts[:-1]
-    places: Int[np.ndarray, " entries"] = spread(first_tile * tile, np.diff(starts))
+    places = spread(first_tile * tile, np.diff(starts))
 
     def tiled(values: Shaped[np.ndarray, "entries *partners"]) -> Any:
         out = aligned((n_tiles * tile, *values.shape[1:]), values.dtype)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import safetensors
 from jax.sharding import Mesh
 
 from jaxfm import processes
-from jaxfm.workflow.atomic import write_whole
+from jaxfm.workflow.atomic import clear_drafts, write_whole
 
 FORMAT = 1
 _KEY = "jaxfm_checkpoint"
@@ -40,6 +39,8 @@ class Checkpoint:
             raise IsADirectoryError(f"Cannot keep a checkpoint at {path}: it is a folder. Name a file in it.")
         if os.path.exists(path) and os.path.getsize(path):
             self._adopt()
+        if processes.number(mesh) == 0:
+            clear_drafts(path)
         if np.ptp(processes.gather(mesh, self.step)):
             raise ValueError(
                 f"The processes see different files at {path}. Put it on a disk that they share."
@@ -59,14 +60,7 @@ class Checkpoint:
         arrays = _named(processes.to_host(jax.tree.map(_as_numbers, trees | {"trace": trace})))
         meta = {"format": FORMAT, "identity": self._identity, "step": step, "notes": notes}
         if processes.number(self._mesh) == 0:
-            # A killed write leaves its draft behind, so drafts have a folder that the next write clears.
-            final = Path(os.path.realpath(self.path))
-            drafts = final.with_name(f".{final.name}.jaxfm-drafts")
-            drafts.mkdir(exist_ok=True)
-            try:
-                write_whole(self.path, arrays, {_KEY: json.dumps(meta | {"trace": list(trace)})}, drafts)
-            finally:
-                shutil.rmtree(drafts)
+            write_whole(self.path, arrays, {_KEY: json.dumps(meta | {"trace": list(trace)})})
         self.step, now = step, time.monotonic()
         self._due = now + _WORK_FOR_EACH_WRITE * (now - started)
 
