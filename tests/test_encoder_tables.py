@@ -267,6 +267,7 @@ def test_a_mostly_unseen_column_warns_once_and_pads():
         ({"a": []}, {}, "no rows"),
         ({}, {}, "no columns"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), {}, "more than one column named 'a'"),
+        ("train.csv", {}, "jaxfm.io.read"),
         ({"a": [None, 0.5, np.inf]}, {}, "'a' is infinite in row 2"),
         ({"a": ["1", "oops", "3"]}, {"columns": Number()}, "row 1 is 'oops'"),
         ({"a": [0.5] * 20 + ["n/a"]}, {}, "row 20 is 'n/a'"),

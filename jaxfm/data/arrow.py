@@ -14,26 +14,33 @@ from narwhals.dependencies import get_pandas, is_polars_series
 TEXT = pa.large_string()
 _NUMPY_TYPES = {pa.from_numpy_dtype(code): np.dtype(code) for code in "bhiqBHIQefd"}
 _LISTS = (list, tuple, Set, np.ndarray)
+_ARROW = (pa.Array, pa.ChunkedArray)
 _REFUSED = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def to_arrow(column: Any) -> pa.Array:
     """The cells of a list, array or series. Cells of mixed types become text."""
+    return _tidy(_from_container(column))
+
+
+def _from_container(column: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(column, _ARROW):
+        return column
+    if (dtype := getattr(column, "dtype", None)) is None:
+        return _from_cells(list(column))
     if is_polars_series(column):
-        opaque = str(column.dtype) in ("Object", "Int128", "UInt128")
-        column = column.to_list() if opaque else column.to_arrow()
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        return _tidy(column)
-    if not hasattr(column, "dtype") or column.dtype == object:
-        return _tidy(_from_cells(list(column)))
+        is_opaque = type(dtype).__name__ in ("Object", "Int128", "UInt128")
+        return _from_cells(column.to_list()) if is_opaque else column.to_arrow()
     if isinstance(column, np.ma.MaskedArray):
-        return _tidy(_from_cells(column.tolist()))
-    if isinstance(column.dtype, np.dtype):
-        return _tidy(from_numpy(np.asarray(getattr(column, "values", column))))
+        return _from_cells(column.tolist())
+    if isinstance(dtype, np.dtype):
+        if dtype.kind == "O":
+            return _from_cells(list(column))
+        return from_numpy(np.asarray(getattr(column, "values", column)))
     try:
-        return _tidy(pa.array(column, from_pandas=True))
+        return pa.array(getattr(column, "array", column), from_pandas=True)
     except _REFUSED:
-        return _tidy(_from_cells(list(column)))
+        return _from_cells(list(column))
 
 
 def from_numpy(values: Shaped[np.ndarray, " rows"]) -> pa.Array:
@@ -108,7 +115,7 @@ def _from_cells(cells: Sequence[Any]) -> pa.Array:
     if date in types and any(issubclass(kind, datetime) for kind in types):  # Arrow would drop the times.
         cells = [datetime.combine(cell, time()) if type(cell) is date else cell for cell in cells]
     try:
-        return pa.array(cells, from_pandas=True)
+        return pa.array(cells, TEXT if types == {str} else None, from_pandas=True)
     except _REFUSED:
         return texts(cells)
 
@@ -144,7 +151,7 @@ def _tidy(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
         )
     if isinstance(cells.type, pa.BaseExtensionType):  # UUIDs, and pandas' intervals and periods
         return texts(cells.to_pandas() if "pandas" in cells.type.extension_name else cells.to_pylist())
-    if pa.types.is_floating(cells.type) and np.isnan(to_numpy(cells)).any():
+    if pa.types.is_floating(cells.type) and np.count_nonzero(np.isnan(to_numpy(cells))):
         cells = cells.cast(pa.float32()) if cells.type == pa.float16() else cells
         return pc.if_else(pc.is_nan(cells), pa.nulls(len(cells), cells.type), cells)
     return cells

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
 from jaxfm.data.arrow import TEXT, from_numpy, gaps, is_list, texts, to_arrow, to_numpy
+from jaxfm.data.errors import RowError
 from jaxfm.data.rows import MAX_VALUE
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
@@ -72,7 +73,8 @@ def read_amounts(cells: pa.Array, name: Hashable) -> Float[np.ndarray, " rows"]:
     if pa.types.is_temporal(cells.type) and hasattr(cells.type, "unit"):
         ticks = _TICKS_A_SECOND[cells.type.unit]
         cells = cells.view(pa.int64() if cells.type.bit_width == 64 else pa.int32())
-    if cells.type != pa.float64():
+    # NumPy converts integers sooner than Arrow does, but has no gaps among them.
+    if cells.type != pa.float64() and (cells.type != pa.int64() or cells.null_count):
         try:
             cells = cells.cast(pa.float64(), safe=False)
         except pa.ArrowException as error:
@@ -80,8 +82,8 @@ def read_amounts(cells: pa.Array, name: Hashable) -> Float[np.ndarray, " rows"]:
                 f"Column {name!r} is a Number, but holds {cells.type}; change columns."
             ) from error
     amounts = to_numpy(cells, np.nan) / ticks
-    if (infinite := np.isinf(amounts)).any():
-        raise ValueError(f"Column {name!r} is infinite in row {infinite.argmax()}; use NaN for a gap.")
+    if np.count_nonzero(infinite := np.isinf(amounts)):
+        raise RowError(f"Column {name!r} is infinite in", infinite.argmax(), "; use NaN for a gap.")
     return amounts
 
 
@@ -104,7 +106,7 @@ def read_tokens(
         raise ValueError(f"Column {name!r} has nested cells; give tokens as text, a list or a dict.")
     tokens = read_ids(tokens, name)
     if (huge := np.abs(values) > MAX_VALUE).any():
-        raise ValueError(f"Column {name!r} has a token whose value is infinite in row {rows[huge.argmax()]}.")
+        raise RowError(f"Column {name!r} has a token whose value is infinite in", rows[huge.argmax()], ".")
     counts = (np.abs(values) > 0) & ~gaps(tokens)
     if tokens.type == TEXT:
         tokens = tokens if pa.types.is_nested(cells.type) else pc.utf8_trim_whitespace(tokens)
@@ -140,7 +142,5 @@ def _parse(cells: pa.Array, name: Hashable) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             return cells.cast(kind)
     row = max(pc.index(pc.match_substring_regex(cells, NUMBER_PATTERN), False).as_py(), 0)
-    raise ValueError(
-        f"Column {name!r} holds numbers, but row {row} is {cells[row].as_py()!r}. "
-        "Correct it, or name the column in categorical if it holds ids."
-    )
+    advice = "Correct it, or name the column in categorical if it holds ids."
+    raise RowError(f"Column {name!r} holds numbers, but", row, f" is {cells[row].as_py()!r}. {advice}")

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts
 from jaxfm.data.chunks import joined_cells
+from jaxfm.data.column_fields import ColumnFields, merged_fields
 from jaxfm.data.columns import Kind, Number, Tokens
 from jaxfm.data.encoder import Encoder, matrix_fields, of_columns
 from jaxfm.data.kinds import Table
@@ -20,7 +21,6 @@ from jaxfm.data.matrix_code import MatrixCode, fit_matrix, is_almost_empty
 from jaxfm.data.scaling import Weights, fit_sparse_scalings
 from jaxfm.data.table_code import BucketCode, ColumnCode, LabelCode, NumberCode, fit_column
 from jaxfm.data.vocabulary import distinct
-from jaxfm.io.fields import ColumnFields, merged_fields
 
 _FLAGGED = 2**25  # columns below this get a byte each; the others are listed
 

@@ -178,7 +178,8 @@ def design_of_columns(
 ) -> csr_array:
     """`design` for some of a table's columns alone."""
     assert isinstance(encoder.code, tuple)
-    codes, firsts = [encoder.code[at] for at in positions], encoder.firsts[list(positions)].tolist()
+    codes = [encoder.code[at] for at in positions]
+    firsts = [int(encoder.firsts[at]) for at in positions]
     matrix, mostly_unseen = table_design(codes, firsts, table, encoder.fields, encoder.n_fields)
     for name in mostly_unseen if warns else ():
         warnings.warn(

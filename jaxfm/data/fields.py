@@ -9,9 +9,9 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import from_numpy, to_arrow
 from jaxfm.data.cells import read_ids
+from jaxfm.data.column_fields import ColumnFields
 from jaxfm.data.scaling import Weights
 from jaxfm.data.vocabulary import vocabulary
-from jaxfm.io.fields import ColumnFields
 
 Fields = tuple[Int[np.ndarray, " columns"], tuple[str, ...]]
 

@@ -13,6 +13,7 @@ from jaxfm.data.columns import Id, Kind, Number, Tokens, column_tuple
 from jaxfm.data.table import listing, match_names
 
 Table = Mapping[Hashable, pa.Array]
+_FEW_ROWS = 20  # which could count upwards by chance
 
 
 class AmbiguousColumns(ValueError):
@@ -33,7 +34,8 @@ def choose_kinds(
                 f"{text!r} is in a side table, so it cannot have a side table or history itself."
             )
     met = {str(name) for kind in declared.values() for name in getattr(kind, "history", ())}
-    chosen, ambiguous = [], []
+    chosen = []
+    ambiguous: dict[Hashable, pa.Array] = {}
     for each in (table, *sides):
         kinds = {name: declared.get(str(name)) or _infer(cells, name) for name, cells in each.items()}
         guessed = [name for name, kind in kinds.items() if str(name) not in declared and kind == Number()]
@@ -43,16 +45,25 @@ def choose_kinds(
             if each is table and str(name) in met:
                 kinds[name] = Id()
             else:
-                ambiguous.append(name)
+                ambiguous.setdefault(name, each[name])
         chosen.append(kinds)
-    if ambiguous := list(dict.fromkeys(ambiguous)):
-        error = AmbiguousColumns(
-            f"The whole numbers in {listing(ambiguous)} could be ids or amounts. Name the ids, as in "
-            f"categorical={ambiguous!r}, or pass categorical=[] if there are none."
-        )
-        error.names = ambiguous
-        raise error
+    if ambiguous:
+        raise _ambiguity(ambiguous)
     return chosen
+
+
+def _ambiguity(columns: Table) -> AmbiguousColumns:
+    names = list(columns)
+    message = (
+        f"The whole numbers in {listing(names)} could be ids or amounts. Name the ids, as in "
+        f"categorical={names!r}, or pass categorical=[] if there are none."
+    )
+    for name, cells in columns.items():
+        if len(cells) > _FEW_ROWS and (np.diff(read_amounts(cells, name)) == 1).all():
+            message += f" {name!r} only counts the rows, so leave it out of X."
+    error = AmbiguousColumns(message)
+    error.names = names
+    return error
 
 
 def _declared_kinds(

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.arrow import to_arrow
 from jaxfm.data.cells import read_amounts
 from jaxfm.data.columns import Number
+from jaxfm.data.errors import RowError
 from jaxfm.data.rows import MAX_FEATURES, MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling, fit_sparse_scalings, unscaled
 from jaxfm.data.table import as_dense
@@ -209,8 +210,8 @@ def _entry_rows(matrix: csr_array) -> Int[np.ndarray, " entries"]:
 
 
 def _refuse(matrix: csr_array, wrong: Bool[np.ndarray, " entries"], cause: str, remedy: str) -> None:
-    if wrong.any():
+    if np.count_nonzero(wrong):
         entry = wrong.argmax()
-        raise ValueError(
-            f"Column {matrix.indices[entry]} is {cause} in row {_entry_rows(matrix)[entry]}; {remedy}."
+        raise RowError(
+            f"Column {matrix.indices[entry]} is {cause} in", _entry_rows(matrix)[entry], f"; {remedy}."
         )

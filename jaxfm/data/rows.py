@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
+from jaxfm.data.errors import RowError
+
 MAX_FEATURES = 2**31 - 1
 MAX_VALUE = float(np.finfo(np.float32).max)
 
@@ -35,7 +37,7 @@ def to_csr(rows: Rows, n_features: int | None = None) -> csr_array:
     ):
         if wrong.any():
             row, place = np.argwhere(wrong)[0]
-            raise ValueError(f"Rows.{name} is {cells[row, place]} in row {row}; it must be {rule}.")
+            raise RowError(f"Rows.{name} is {cells[row, place]} in", row, f"; it must be {rule}.")
     features = index[stored].astype(np.int32)
     width = int(features.max(initial=-1)) + 1 if n_features is None else n_features
     matrix = csr_array(
@@ -60,7 +62,7 @@ def from_csr(matrix: csr_array) -> Rows:
 def row_starts(lengths: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows+1"]:
     """CSR's `indptr`, in int32 where it fits so that SciPy does not widen the indices to match."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts.astype(np.int32) if starts[-1] <= MAX_FEATURES else starts
 
 

@@ -1,6 +1,7 @@
 """Columns and rows of every form of input."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
+from os import PathLike
 from typing import Any
 
 import jax
@@ -8,28 +9,32 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Int, Shaped
+from narwhals.dependencies import is_pandas_dataframe, is_polars_dataframe
 from scipy import sparse
 
 from jaxfm.data.arrow import TEXT, from_numpy, to_arrow
 from jaxfm.data.cells import decoded
 from jaxfm.data.rows import Rows
 
+_ARROW_TABLES = pa.Table, pa.RecordBatch
 _FORMS = "a pandas, polars or pyarrow table, a dict of columns, a matrix [rows, columns] or Rows"
 
 
 def is_table(X: Any) -> bool:
     """Whether X has named columns."""
+    if isinstance(X, np.ndarray) or sparse.issparse(X):  # The DOK format is a dict too.
+        return False
+    if isinstance(X, (Mapping, *_ARROW_TABLES)) or is_pandas_dataframe(X) or is_polars_dataframe(X):
+        return True
     if nw.dependencies.is_polars_lazyframe(X):
         raise TypeError("X is a lazy frame; pass X.collect().")
-    if sparse.issparse(X):  # The DOK format is a dict too.
-        return False
-    return isinstance(X, Mapping | pa.Table | pa.RecordBatch) or nw.dependencies.is_into_dataframe(X)
+    return nw.dependencies.is_into_dataframe(X)  # Asked last, as it costs as much as encoding a cell.
 
 
 def column_names(X: Any) -> list[Hashable]:
-    if isinstance(X, pa.Table | pa.RecordBatch):
-        return X.column_names
-    if nw.dependencies.is_pandas_dataframe(X):
+    if isinstance(X, _ARROW_TABLES):
+        return X.schema.names
+    if is_pandas_dataframe(X):
         return X.columns.tolist()
     return list(X if isinstance(X, Mapping) else X.columns)
 
@@ -56,7 +61,8 @@ def read_columns(X: Any, names: Sequence[Hashable]) -> list[pa.Array]:
     """Columns of a table as Arrow arrays of one length."""
     own_names = match_names(names, column_names(X), "which the encoder needs")
     chosen = {name: X[name] for name in own_names}
-    _common_length(chosen)
+    if isinstance(X, Mapping):
+        _common_length(chosen)
     columns = []
     for name, column in chosen.items():
         try:
@@ -68,6 +74,7 @@ def read_columns(X: Any, names: Sequence[Hashable]) -> list[pa.Array]:
 
 def as_dense(X: Any) -> Shaped[np.ndarray, "rows columns"]:
     """A dense matrix in NumPy. Nested lists keep their cells, so that a large id is not rounded."""
+    _refuse_path(X)
     if isinstance(X, np.ma.MaskedArray):
         X = np.where(np.ma.getmaskarray(X), np.array(None), X.data)
     matrix = np.asarray(X, dtype=object if isinstance(X, list | tuple) else None)
@@ -88,6 +95,7 @@ def n_rows(X: Any) -> int:
 
 def split_target(X: Any, name: Hashable, argument: str = "y") -> tuple[Any, Any]:
     """The table without the named column, and that column."""
+    _refuse_path(X)
     if not is_table(X):
         raise TypeError(
             f"{argument}={name!r} names a column, but X is not a table; pass the values themselves."
@@ -97,7 +105,7 @@ def split_target(X: Any, name: Hashable, argument: str = "y") -> tuple[Any, Any]
     others = [other for other in names if other != target]
     if isinstance(X, Mapping):
         return {other: X[other] for other in others}, X[target]
-    return (X.select(others) if isinstance(X, pa.Table | pa.RecordBatch) else X[others]), X[target]
+    return (X.select(others) if isinstance(X, _ARROW_TABLES) else X[others]), X[target]
 
 
 def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
@@ -108,7 +116,7 @@ def take_rows(X: Any, index: Int[np.ndarray, " taken"]) -> Any:
         return jax.tree.map(lambda part: np.asarray(part)[index], X)
     if isinstance(X, Mapping) and is_table(X):
         return {name: _take_cells(column, index) for name, column in X.items()}
-    if isinstance(X, pa.Table | pa.RecordBatch):
+    if isinstance(X, _ARROW_TABLES):
         # Arrow cannot take from string views.
         fields = [field.with_type(TEXT) if field.type == pa.string_view() else field for field in X.schema]
         return X.cast(pa.schema(fields)).take(from_numpy(index))
@@ -147,8 +155,13 @@ def is_ordered(vector: pa.Array) -> bool:
     return pa.types.is_dictionary(vector.type) and vector.type.ordered
 
 
+def _refuse_path(X: Any) -> None:
+    if isinstance(X, str | PathLike):
+        raise TypeError(f"X must be {_FORMS}, not {type(X).__name__}. jaxfm.io.read(path) reads a file.")
+
+
 def _is_column(column: Any) -> bool:
-    unordered = isinstance(column, str | bytes | Mapping | set)
+    unordered = isinstance(column, (str, bytes, Mapping, set))
     return isinstance(column, Sized) and not unordered and getattr(column, "ndim", 1) == 1
 
 

@@ -16,6 +16,7 @@ from jaxfm.data.arrow import TEXT, from_numpy, gaps, to_numpy
 from jaxfm.data.bins import fit_edges
 from jaxfm.data.cells import decoded, measure, parsed, read_amounts, read_ids, read_tokens
 from jaxfm.data.columns import Id, Kind, Number, Tokens
+from jaxfm.data.errors import RowError
 from jaxfm.data.hashing import bucket_of
 from jaxfm.data.rows import MAX_VALUE, row_starts
 from jaxfm.data.scaling import Scaling, Weights, fit_scaling
@@ -90,13 +91,17 @@ class LabelCode:
 
     def entries(self, cells: pa.Array) -> Entries:
         cells = decoded(cells)
-        gap_feature = len(self.labels) if self.has_gaps else UNSEEN
-        if isinstance(self.kind, Id):
-            feature = self.labels.find(read_ids(cells, self.name))
-            if self.has_rare:
-                feature = np.where((feature == UNSEEN) & ~gaps(cells), self.size - 1, feature)
-            return Entries(np.where(gaps(cells), gap_feature, feature) if cells.null_count else feature, 1.0)
-        rows, tokens, values = read_tokens(cells, self.kind.separator, self.name)
+        if isinstance(self.kind, Tokens):
+            return self._token_entries(cells, self.kind.separator)
+        feature = self.labels.find(read_ids(cells, self.name))
+        if self.has_rare:
+            feature = np.where(feature == UNSEEN, self.size - 1, feature)
+        if cells.null_count:
+            feature = np.where(gaps(cells), len(self.labels) if self.has_gaps else UNSEEN, feature)
+        return Entries(feature, 1.0)
+
+    def _token_entries(self, cells: pa.Array, separator: str | None) -> Entries:
+        rows, tokens, values = read_tokens(cells, separator, self.name)
         distinct = pc.dictionary_encode(tokens)
         feature = self.labels.find(distinct.dictionary)
         # Each unseen token gets a number of its own for now, so that only true repeats are summed.
@@ -139,16 +144,16 @@ class NumberCode:
 
     def entries(self, cells: pa.Array) -> Entries:
         values = self.scaling.apply(_amounts(self, cells))
-        if (huge := np.abs(values) > MAX_VALUE).any():
-            raise ValueError(
-                f"Column {self.name!r} is beyond float32 in row {huge.argmax()}; let it be scaled."
-            )
-        missing = np.isnan(values)
-        # A gap that training never had gets the value 0, which for a centred column is its mean.
-        values[missing] = self.has_gaps
-        return Entries(
-            np.where(missing, 1 if self.has_gaps else UNSEEN, 0 if self.has_non_zeros else UNSEEN), values
-        )
+        if self.scaling.limit > MAX_VALUE and (huge := np.abs(values) > MAX_VALUE).any():
+            raise RowError(f"Column {self.name!r} is beyond float32 in", huge.argmax(), "; let it be scaled.")
+        feature = np.zeros(len(values), np.int32)
+        if not self.has_non_zeros:
+            feature[:] = UNSEEN
+        if np.count_nonzero(missing := np.isnan(values)):
+            # A gap that training never had gets the value 0, which for a centred column is its mean.
+            values[missing] = self.has_gaps
+            feature[missing] = 1 if self.has_gaps else UNSEEN
+        return Entries(feature, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,24 +242,31 @@ def table_design(
 ) -> tuple[csr_array, list[Hashable]]:
     """The design matrix, and the columns that are mostly unseen. `firsts` are their first features."""
     columns = read_columns(X, [code.name for code in codes])
-    parts, mostly_unseen = [], []
+    parts = []
+    mostly_unseen = []
     for code, first, cells in zip(codes, firsts, columns, strict=True):
         part = code.entries(cells)
-        feature, unseen = part.feature + first, part.feature == UNSEEN
-        if count := np.count_nonzero(unseen):
+        feature = np.add(part.feature, first, dtype=np.int32)
+        unseen = part.feature == UNSEEN
+        if has_unseen := np.count_nonzero(unseen):
             feature[unseen] = len(fields) + fields[first]
-            if isinstance(code, NumberCode) and not code.has_non_zeros:
-                count = np.count_nonzero(np.asarray(part.value)[unseen])
-        usual = 0.0
-        if isinstance(code, LabelCode) and code.has_rare:
-            # New ids look like rare ones, so only far more of them than in training is a sign.
-            count, usual = count + np.count_nonzero(part.feature == code.size - 1), code.rare_share
-        if 2 * count > (1 + usual) * len(feature) and usual**count < _LUCK:
+        if (has_unseen or getattr(code, "has_rare", False)) and _is_mostly_unseen(code, part, unseen):
             mostly_unseen.append(code.name)
-        parts.append(part._replace(feature=feature.astype(np.int32, copy=False)))
-    return _side_by_side(
-        parts, len(columns[0]) if columns else n_rows(X), len(fields) + n_fields
-    ), mostly_unseen
+        parts.append(Entries(feature, part.value, part.starts))
+    height = len(columns[0]) if columns else n_rows(X)
+    return _side_by_side(parts, height, len(fields) + n_fields), mostly_unseen
+
+
+def _is_mostly_unseen(code: ColumnCode, part: Entries, unseen: Bool[np.ndarray, " entries"]) -> bool:
+    usual = 0.0
+    if isinstance(code, NumberCode) and not code.has_non_zeros:
+        unseen = unseen & (part.value != 0)
+    elif isinstance(code, LabelCode) and code.has_rare:
+        # New ids look like rare ones, so only far more of them than in training is a sign.
+        unseen = unseen | (part.feature == code.size - 1)
+        usual = code.rare_share
+    count = int(np.count_nonzero(unseen))
+    return 2 * count > (1 + usual) * len(unseen) and usual**count < _LUCK
 
 
 def plain_design(codes: Sequence[ColumnCode], X: Any) -> csr_array:
@@ -335,7 +347,8 @@ def _side_by_side(parts: list[Entries], height: int, width: int) -> csr_array:
     """Like `scipy.sparse.hstack`, but it keeps repeats apart and is quick for one row."""
     ragged = [np.diff(part.starts) for part in parts if part.starts is not None]
     starts = row_starts(sum(ragged, np.full(height, len(parts) - len(ragged))))
-    features, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
+    features = np.empty(starts[-1], np.int32)
+    values = np.empty(starts[-1], np.float32)
     free = starts[:-1]
     for column, part in enumerate(parts):
         if not ragged:
@@ -346,7 +359,8 @@ def _side_by_side(parts: list[Entries], height: int, width: int) -> csr_array:
             lengths = np.diff(part.starts)
             places = np.repeat(free - part.starts[:-1], lengths) + np.arange(len(part.feature))
             free = free + lengths
-        features[places], values[places] = part.feature, part.value
+        features[places] = part.feature
+        values[places] = part.value
     matrix = csr_array((values, features, starts), (height, width))
     matrix.eliminate_zeros()
     return matrix

@@ -14,7 +14,9 @@ from jaxfm.data.arrow import TEXT, from_numpy, gaps, to_numpy
 
 UNSEEN = -1
 # Hashing the vocabulary anew pays only for a batch that is long beside it. A search costs more for text.
-_LONG_SHARE, _LONG_SHARE_OF_TEXT = 1 / 8, 1 / 256
+_LONG_SHARE = 1 / 8
+_LONG_SHARE_OF_TEXT = 1 / 256
+_FEW = 2  # ids, which are searched for sooner than any hash table is set up
 _INTEGER = r"^(0|-?[1-9][0-9]{0,18})$"
 _TRUTHS = ({"False", "false", "FALSE", "0"}, {"True", "true", "TRUE", "1"})
 
@@ -39,12 +41,14 @@ class Vocabulary:
             spellings = pa.array(list(self._truth_positions), TEXT)
             positions = np.array([*self._truth_positions.values(), UNSEEN], np.int32)
             return positions[to_numpy(pc.index_in(ids.cast(TEXT), spellings), UNSEEN)]
-        if len(ids) >= len(self) * (_LONG_SHARE_OF_TEXT if ids.type == TEXT else _LONG_SHARE):
-            known = self.texts if ids.type == TEXT else from_numpy(self.integers)
+        is_text = ids.type == TEXT
+        if len(ids) > _FEW and len(ids) >= len(self) * (_LONG_SHARE_OF_TEXT if is_text else _LONG_SHARE):
+            known = self.texts if is_text else from_numpy(self.integers)
             return to_numpy(pc.index_in(ids, known), UNSEEN)
-        if ids.type == TEXT:
+        if is_text:
             return np.array([self._search(text) for text in ids.to_pylist()], np.int32)
-        return np.where(gaps(ids), UNSEEN, find_sorted(self.integers, to_numpy(ids)))
+        positions = find_sorted(self.integers, to_numpy(ids))
+        return np.where(gaps(ids), UNSEEN, positions) if ids.null_count else positions
 
     def including(self, ids: pa.Array) -> tuple["Vocabulary", Int[np.ndarray, " present"]]:
         """The vocabulary with these ids too, and the new position of each present one."""

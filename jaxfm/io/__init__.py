@@ -1,6 +1,6 @@
 """Read CSV, TSV, Parquet, libsvm and libffm files. Nothing here imports JAX."""
 
-from jaxfm.io.fields import ColumnFields
+from jaxfm.data.column_fields import ColumnFields
 from jaxfm.io.formats import Stream, read
 from jaxfm.io.libfm_model import read_libfm_model, write_libfm_model
 from jaxfm.io.libsvm import Labelled

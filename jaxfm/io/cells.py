@@ -16,6 +16,7 @@ from jaxfm.io.mistakes import CellMistake, Mistake, quoted
 MISSING_WORDS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>", "NaT", "\\N"]
 
 WHOLE_NUMBER = r"[-+]?[0-9]+"
+INFINITY = r"[-+−]?(?i:inf|infinity|∞)"
 BOOLEAN = r"(?i:true|false)"
 # An amount as people write one, such as $1,200 or (3.5) or 12 %.
 WRITTEN_AMOUNT = r"[-+−(]?\p{Sc}?\p{Zs}?[-−]?\p{Nd}[\p{Nd}\p{Zs}.,'’]*[\p{Sc}%)-]?"
@@ -182,7 +183,10 @@ def _as_ids(name: str) -> str:
 def _stray_number(name: str, column: pa.DictionaryArray, decimal: str, thousands: bool) -> CellMistake:
     cells = _without_thousands_marks(column.dictionary, decimal) if thousands else column.dictionary
     is_stray = pc.invert(_matches(cells, number_pattern(decimal)))
-    has_marks = re.fullmatch(r"[-+]?[0-9][0-9.,'’\s]*", cells.filter(is_stray)[0].as_py()) and not thousands
+    stray = cells.filter(is_stray)[0].as_py()
+    if re.fullmatch(INFINITY, stray):
+        return _mistake(name, column, is_stray, "is infinite. Write a finite number, or remove the row")
+    has_marks = re.fullmatch(r"[-+]?[0-9][0-9.,'’\s]*", stray) and not thousands
     fix = "Pass decimal='.' or decimal=','" if has_marks else "Correct it"
     return _mistake(name, column, is_stray, f"is not a plain number. {fix} or, {_as_ids(name)}")
 

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from jaxtyping import Int, Shaped, UInt8
 from scipy.sparse import csr_array, vstack
 
+from jaxfm.data.column_fields import ColumnFields, count_fields, merged_fields
 from jaxfm.io.cells import number_pattern
-from jaxfm.io.fields import ColumnFields, count_fields, merged_fields
 from jaxfm.io.mistakes import Mistake, quoted
 from jaxfm.io.prefetch import prefetched
 from jaxfm.io.text import HEAD, Block

@@ -17,6 +17,7 @@ from jaxfm.data.census import MatrixCensus, TableCensus
 from jaxfm.data.chunks import joined_cells
 from jaxfm.data.columns import Id, Number
 from jaxfm.data.encoder import Columns, Encoder, design, design_of_columns, encoder, is_by_column
+from jaxfm.data.errors import RowError, renumbering
 from jaxfm.data.matrix_code import MatrixCode, as_csr
 from jaxfm.data.table import as_dense, column_names, is_table, listing, n_rows, read_columns
 from jaxfm.io import Labelled, Stream, prefetched
@@ -201,7 +202,10 @@ class Spool:
 def _renumbering(number: Callable[[int], Any]) -> Iterator[None]:
     """Make an error about a chunk's row name the stream's row, and drop its count of the chunk's rows."""
     try:
-        yield
+        with renumbering(number):
+            yield
+    except RowError:
+        raise
     except ValueError as error:
         message = re.sub(r"in [\d,]+ of [\d,]+ rows, first ", "", str(error))
         error.args = (re.sub(r"(?<=(?: in|but) row )\d+", lambda row: str(number(int(row[0]))), message),)
