@@ -1,7 +1,5 @@
 """`python -m jaxfm` is the `jaxfm` command."""
 
-import sys
+from jaxfm.cli.process import run
 
-from jaxfm.cli import main
-
-sys.exit(main())
+run()

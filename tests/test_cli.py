@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ import pytest
 
 import jaxfm
 from jaxfm.cli import demo, main
+from jaxfm.cli.commands import command
 from jaxfm.cli.entry import use_compilation_cache
 
 QUICK = "--rank 2 --warmup 10 --draws 4"
@@ -216,6 +219,21 @@ def test_a_warning_is_one_line(run):
     assert (result.status, len(result.out.splitlines())) == (0, 121)
     assert result.err.startswith("Warning: Most of column 'user'")
     assert result.err.count("\n") == 1
+    assert run("predict model new.csv --quiet") == (0, result.out, "")
+
+
+@pytest.mark.parametrize("name", command.commands)
+def test_every_subcommand_can_be_quiet(run, name):
+    assert "-q, --quiet" in run(f"{name} --help").out
+
+
+def test_unlabelled_rows_are_dropped_only_on_request(run, fitted):
+    pd.concat([FRAME[:3].assign(user="bo", liked=None), FRAME]).to_csv("train.csv", index=False)
+    assert "or pass --drop-unlabelled" in run(f"{FIT} --out new").err
+    figures = pytest.approx(jaxfm.evaluate(fitted, FRAME, "liked"))
+    result = run(f"{FIT} --drop-unlabelled --test train.csv --out new --json")
+    assert json.loads(result.out)["test"] == figures
+    assert json.loads(run("evaluate new train.csv --drop-unlabelled --stream --json").out) == figures
 
 
 @pytest.mark.parametrize(
@@ -231,6 +249,9 @@ def test_a_warning_is_one_line(run):
         ("fit whole.csv --target y --out model", "--categorical 'a,b c', or pass --categorical none"),
         ("fit stray.csv --target y --out model", "line 4: 'x' in column 'a'"),
         ("fit stray.csv --target y --out model", "add a to --categorical"),
+        ("fit wild.csv --target y --out model", "line 3: '-Inf' in column 'y' is infinite. Write a finite"),
+        ("fit counted.csv --target y --out model", "'a' only counts the rows, so name it in --ignore"),
+        ("recommend model counted.csv --item item", "no column is named 'user', 'price'"),
         ("fit latin.csv --target y --out model", "--encoding 'cp1252'"),
         ("fit a.svm --target y --out model", "--target does not apply"),
         (f"{FIT} --epochs 3 --out model", "--epochs does not apply to --solver gibbs"),
@@ -264,6 +285,8 @@ def test_a_warning_is_one_line(run):
 def test_a_mistake_is_one_line_and_changes_no_file(run, tmp_path, line, message):
     (tmp_path / "whole.csv").write_text("a,b c,y\n1,1,0\n2,2,1\n3,3,0\n")
     (tmp_path / "stray.csv").write_text("a,y\n1,0\n2,1\nx,0\n")
+    (tmp_path / "wild.csv").write_text("a,y\nu,0.5\nv,-Inf\nw,2\n")
+    (tmp_path / "counted.csv").write_text("a,y\n" + "".join(f"{row},{row % 2}\n" for row in range(30)))
     (tmp_path / "latin.csv").write_bytes(b"a,y\n\xe9,0\n")
     (tmp_path / "a.svm").write_text("1 0:1\n")
     jaxfm.save(jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(2), np.ones((2, 0)))), "point")
@@ -307,6 +330,45 @@ def test_a_closed_pipe_is_quiet(tmp_path):
     result = subprocess.run(line, stdout=write_end, stderr=subprocess.PIPE, env=environment)
     os.close(write_end)
     assert result.stderr == b""
+
+
+ENDLESS_FIT = """
+import signal, jax, jaxfm
+from jaxfm.cli.process import run
+
+def fit(*_, **__):
+    step = jax.jit(lambda x: jax.lax.while_loop(lambda x: x >= 0, jax.numpy.cos, x)).lower(1.0).compile()
+    print(flush=True)
+    float(step(1.0))
+
+jaxfm.fit = fit
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+run()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_an_interrupt_ends_a_compiled_step_and_leaves_no_files(tmp_path):
+    line = f"{FIT} --out model".replace("train.csv", "-").split()
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS_FIT, *line],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        text=True,
+        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
+    ) as process:
+        try:
+            process.stdin.write(FRAME.to_csv(index=False))
+            process.stdin.close()
+            process.stdout.readline()
+            assert len(os.listdir(tmp_path)) == 1  # the copy of standard input
+            time.sleep(0.2)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=20) == 130
+        finally:
+            process.kill()
+        assert process.stderr.read() == "Interrupted.\n"
+    assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

@@ -21,6 +21,7 @@ from jaxfm.cli.options import (
     results_option,
     stream_option,
     target_option,
+    unlabelled_option,
 )
 from jaxfm.cli.recommendation import recommend
 
@@ -42,7 +43,7 @@ def command() -> None:
 
 
 @command.command()
-@quiet_option
+@quiet_option(expose_value=True)
 @json_option
 def demo(quiet: bool, as_json: bool) -> None:
     """Predict late flights, on data that ships with jaxfm.
@@ -84,6 +85,7 @@ def demo(quiet: bool, as_json: bool) -> None:
 )
 @stream_option("Read and write in chunks, so that FILE may be larger than memory.")
 @reading_options
+@quiet_option()
 def predict(model: Path, file: Path, out: Path | None, level: float | None, **reading: Any) -> None:
     """Write a prediction for each row of FILE, or of standard input for -, as CSV.
 
@@ -108,12 +110,10 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
         heading = f"P({fitted.target or 'label'}={cell_text(fitted.labels[1])})"
 
     def columns(rows: Any) -> dict[str, Any]:
-        ends = (
-            {}
-            if level is None
-            else dict(zip(("low", "high"), jaxfm.interval(fitted, rows, level), strict=True))
-        )
-        return {heading: jaxfm.predict(fitted, rows), **ends}
+        if level is None:
+            return {heading: jaxfm.predict(fitted, rows)}
+        low, high = jaxfm.interval(fitted, rows, level)
+        return {heading: jaxfm.predict(fitted, rows), "low": low, "high": high}
 
     output.write_chunks(map(columns, X if reading["stream"] else [X]), out)
 
@@ -122,13 +122,22 @@ def predict(model: Path, file: Path, out: Path | None, level: float | None, **re
 @click.argument("model", type=MODEL)
 @click.argument("file", type=INPUT)
 @target_option
+@unlabelled_option
 @k_option("ranking: the length of the lists that are judged.")
 @exclude_option
 @stream_option("Read in chunks, and hold only the encoded rows.")
 @reading_options
+@quiet_option()
 @json_option
 def evaluate(
-    model: Path, file: Path, target: str | None, k: int, exclude: Path | None, as_json: bool, **reading: Any
+    model: Path,
+    file: Path,
+    target: str | None,
+    drop_unlabelled: bool,
+    k: int,
+    exclude: Path | None,
+    as_json: bool,
+    **reading: Any,
 ) -> None:
     """Print how well a model predicts the rows of FILE, or of standard input for -.
 
@@ -143,7 +152,7 @@ def evaluate(
     item = getattr(fitted.task, "item", None)
     if exclude and item is None:
         raise click.UsageError("--exclude needs a model from --task ranking --item")
-    X, y = inputs.read_labelled(file, fitted, target, reading)
+    X, y = inputs.read_labelled(file, fitted, target, reading, drop_unlabelled)
     excluded = inputs.read_items(exclude, fitted, item, reading)
     output.print_figures(jaxfm.evaluate(fitted, X, y, k, excluded), as_json)
 

@@ -10,18 +10,19 @@ import click
 
 from jaxfm.cli.commands import command
 from jaxfm.cli.flags import in_flags
-from jaxfm.cli.output import say
+from jaxfm.cli.output import Farewell, say
 
 INTERRUPTED = 130
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, farewell: Farewell | None = None) -> int:
     """Run the command and return its exit status."""
+    farewell = farewell or Farewell()
     use_compilation_cache()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", in_flags(str(message)))
         try:
-            return command.main(arguments, prog_name="jaxfm", standalone_mode=False) or 0
+            return command.main(arguments, prog_name="jaxfm", standalone_mode=False, obj=farewell) or 0
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             return error.exit_code
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _say("Error", error.format_message())
             return error.exit_code
         except click.Abort:
+            say(farewell.line, err=True)
             return INTERRUPTED
         except OSError as error:
             _say("Error", f"{error.filename}: {error.strerror}" if error.filename else str(error))

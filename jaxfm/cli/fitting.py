@@ -1,7 +1,8 @@
 """The `fit` subcommand."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,8 +11,6 @@ from jaxfm.cli import output, settings
 from jaxfm.cli.options import (
     INPUT,
     OUTPUT,
-    Counts,
-    SideFile,
     counts_option,
     json_option,
     name_pair,
@@ -21,8 +20,12 @@ from jaxfm.cli.options import (
     side_file,
     sizes_option,
     stream_option,
+    unlabelled_option,
 )
 from jaxfm.cli.settings import MODELS, SOLVERS, TASKS
+
+if TYPE_CHECKING:
+    from jaxfm.cli.roles import Roles
 
 
 @click.command()
@@ -50,6 +53,7 @@ from jaxfm.cli.settings import MODELS, SOLVERS, TASKS
     callback=lambda _context, _option, values: list(map(name_pair, values)),
     help="Describe each id by what it occurs with in the other column. May be repeated.",
 )
+@unlabelled_option
 @click.option("--weights", metavar="COLUMN", help="The column that holds each row's weight.")
 @click.option("--test", type=INPUT, help="A file on which to evaluate the model.")
 @click.option("--validation", type=INPUT, help="A file to watch while fitting; sgd and rankings stop on it.")
@@ -82,34 +86,19 @@ from jaxfm.cli.settings import MODELS, SOLVERS, TASKS
 @click.option("--l2", type=float, help="als, sgd: the penalty.  [default: automatic]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="The random seed.")
 @reading_options
-@quiet_option
+@quiet_option(expose_value=True)
 @json_option
 def fit(
     *,
     train: Path,
-    target: str | None,
     out: Path,
-    categorical: list[str],
-    tokens: list[str],
-    token_separator: str | None,
-    ignore: list[str],
-    buckets: Counts,
-    min_count: Counts,
-    bins: Counts,
-    side: list[SideFile],
-    history: list[tuple[str, str]],
-    weights: str | None,
+    drop_unlabelled: bool,
     test: Path | None,
     validation: Path | None,
-    stream: bool,
     model: str,
     task: str | None,
-    item: str | None,
-    group: str | None,
     loss: Any,
-    context: list[str],
     labels: list[str],
-    noise_by: list[str],
     solver: str | None,
     seed: int,
     quiet: bool,
@@ -134,48 +123,37 @@ def fit(
         --bins 16 --stream --out m.safetensors
     """
     from jaxfm.cli import inputs
+    from jaxfm.cli.roles import Roles
+    from jaxfm.cli.training import read_training
 
-    output.check_destination(out, [train, test, validation, *(file.path for file in side)])
-    if output.is_stream(out) or str(out) == "-":
-        raise click.UsageError(f"--out {out} is not a regular file")
-    if token_separator is not None and not tokens:
-        raise click.UsageError("--token-separator needs --tokens")
-    if labels and task != "ordinal":
-        raise click.UsageError("--labels needs --task ordinal")
-    settings.check_ranking(task, noise_by, item=item, group=group, loss=loss, context=context)
-    whole_only = {"--task ranking": task == "ranking", "--side": side, "--history": history}
-    for option, is_given in (whole_only | {"--noise-by": noise_by}).items():
-        if stream and is_given:
-            raise click.UsageError(f"{option} needs all the rows at once, so it does not go with --stream")
-    of_model, of_solver = (
-        {name: options.pop(name) for name in names}
-        for names in (settings.MODEL_SETTINGS, settings.SOLVER_SETTINGS)
-    )
-    reading = options | {"stream": stream}
+    roles = Roles(**_taken(options, Roles._fields))
+    of_model = _taken(options, settings.MODEL_SETTINGS)
+    of_solver = _taken(options, settings.SOLVER_SETTINGS)
+    reading = options  # which is all that is left
+    sources = [train, test, validation, *(file.path for file in roles.side)]
+    _check_regular_file(out, sources, "--out")
+    _check_together(roles, task, loss, labels, reading["stream"])
     chosen_model = settings.choose_model(model, of_model)
-    chosen_solver = settings.choose_solver(solver, chosen_model, task, stream, of_solver)
+    chosen_solver = settings.choose_solver(solver, chosen_model, task, reading["stream"], of_solver)
     # Networks hold out rows of their own, except in a ranking.
     if of_solver["patience"] and not validation and (model in ("fm", "ffm") or task == "ranking"):
         raise click.UsageError("--patience needs --validation")
-    roles = inputs.Roles(
-        target, weights, categorical, tokens, token_separator, ignore, noise_by, side, history,
-        item, group, context, buckets, min_count, bins,
-    )  # fmt: skip
     order = settings.read_labels(labels)
-    training = inputs.read_training(train, roles, reading, any(isinstance(label, str) for label in order))
+    has_text_labels = any(isinstance(label, str) for label in order)
+    training = read_training(train, roles, reading, has_text_labels, drop_unlabelled)
     # Read now, so that a mistake in one of these files does not cost a fit.
     validation_rows = inputs.read_rows(validation, training.layout, reading) if validation else None
     test_rows = inputs.read_rows(test, training.layout, reading) if test else None
 
     fitted = jaxfm.fit(
         training.X,
-        training.y,
+        training.roles.target,
         model=chosen_model,
         task=settings.choose_task(task, order, loss, training),
         solver=chosen_solver,
         categorical=training.categorical,
-        columns=dict(training.kinds) or None,
-        weights=training.weights,
+        columns=training.kinds,
+        weights=training.roles.weights,
         validation=validation_rows,
         key=seed,
         progress=False if quiet else None,
@@ -188,3 +166,32 @@ def fit(
         name: jaxfm.evaluate(fitted, *inputs.with_groups(rows)) for name, rows in held_out.items() if rows
     }
     output.print_figures_by_name(figures, as_json)
+
+
+def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names}
+
+
+def _check_regular_file(path: Path, sources: list[Path | None], flag: str, *outputs: Path) -> None:
+    output.check_destination(path, sources, flag, outputs)
+    if output.is_stream(path) or str(path) == "-":
+        raise click.UsageError(f"{flag} {path} is not a regular file")
+
+
+def _check_together(roles: "Roles", task: str | None, loss: Any, labels: list[str], stream: bool) -> None:
+    if roles.token_separator is not None and not roles.tokens:
+        raise click.UsageError("--token-separator needs --tokens")
+    if labels and task != "ordinal":
+        raise click.UsageError("--labels needs --task ordinal")
+    settings.check_ranking(
+        task, roles.noise_by, item=roles.item, group=roles.group, loss=loss, context=roles.context
+    )
+    whole_only = {
+        "--task ranking": task == "ranking",
+        "--side": roles.side,
+        "--history": roles.history,
+        "--noise-by": roles.noise_by,
+    }
+    for option, is_given in whole_only.items():
+        if stream and is_given:
+            raise click.UsageError(f"{option} needs all the rows at once, so it does not go with --stream")

@@ -12,6 +12,8 @@ FLAGS = {
     "decimal=": "--decimal ",
     "encoding=": "--encoding ",
     "skip=": "--skip ",
+    "Drop those rows or fill them in.": "Fill in such rows, or pass --drop-unlabelled.",
+    "so leave it out of X": "so name it in --ignore",
     "stream=True": "--stream",
     "the learning rate of SGD(optimizer=)": "--learning-rate",
     "buckets merges ids, so it cannot go with side, history or min_count": (

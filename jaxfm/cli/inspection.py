@@ -12,7 +12,15 @@ import click
 import jaxfm
 from jaxfm.cli import output
 from jaxfm.cli.flags import in_flags
-from jaxfm.cli.options import INPUT, MODEL, json_option, reading_options, target_option
+from jaxfm.cli.options import (
+    INPUT,
+    MODEL,
+    json_option,
+    quiet_option,
+    reading_options,
+    target_option,
+    unlabelled_option,
+)
 
 PAIRS_SHOWN = 10
 
@@ -27,10 +35,18 @@ PAIRS_SHOWN = 10
 )
 @click.option("--data", type=INPUT, help="Held-out rows with true values, for the diagnosis and calibration.")
 @target_option
+@unlabelled_option
 @reading_options
+@quiet_option()
 @json_option
 def inspect(
-    model: Path, plots: Path | None, data: Path | None, target: str | None, as_json: bool, **reading: Any
+    model: Path,
+    plots: Path | None,
+    data: Path | None,
+    target: str | None,
+    drop_unlabelled: bool,
+    as_json: bool,
+    **reading: Any,
 ) -> None:
     """Print a model's summary, whether its sampler converged, and its strongest interactions.
 
@@ -48,7 +64,7 @@ def inspect(
     if plots and not find_spec("matplotlib"):
         raise click.ClickException('--plots needs matplotlib: in the jaxfm checkout, pip install ".[plot]"')
     fitted = jaxfm.load(model)
-    X, y = inputs.read_labelled(data, fitted, target, reading) if data else (None, None)
+    X, y = inputs.read_labelled(data, fitted, target, reading, drop_unlabelled) if data else (None, None)
     # A mistake in the rows must be an error here, or below it would pass for a picture that does not apply.
     figures = jaxfm.evaluate(fitted, X, y) if data else {}
     pairs = jaxfm.interactions(fitted, PAIRS_SHOWN) if fitted.model.rank and not fitted.model_fields else []

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -55,7 +56,9 @@ INPUT = _Input(exists=True, dir_okay=False, path_type=Path)
 MODEL = _Model(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
 
-quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print no progress and no summary.")
+unlabelled_option = click.option(
+    "--drop-unlabelled", is_flag=True, help="Leave out the rows whose target is missing, instead of stopping."
+)
 target_option = click.option(
     "--target", metavar="COLUMN", help="The true values.  [default: the model's target]"
 )
@@ -63,6 +66,20 @@ exclude_option = click.option(
     "--exclude", type=INPUT, help="Items to leave out, with the columns to match on: past users and items."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only the figures, as JSON.")
+
+
+def quiet_option(expose_value: bool = False) -> Any:
+    """--quiet, which hides warnings. A subcommand that has progress or a summary to hide takes its value."""
+
+    def hide_warnings(_context: click.Context, _option: click.Parameter, is_quiet: bool) -> bool:
+        if is_quiet:
+            warnings.showwarning = lambda *_, **__: None
+        return is_quiet
+
+    help = "Print only results and errors: no progress, summary or warnings."
+    return click.option(
+        "--quiet", "-q", is_flag=True, callback=hide_warnings, expose_value=expose_value, help=help
+    )
 
 
 def reading_options(function: Callable[..., None]) -> Callable[..., None]:

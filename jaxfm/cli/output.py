@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,31 @@ from jaxfm.cli.options import without_copies
 Figures = Mapping[str, float]
 
 
-def check_destination(out: Path, inputs: Iterable[Path | None], flag: str = "--out") -> None:
-    """Refuse, before any work, an output that cannot be written or that would replace an input."""
-    if out.exists() and any(path and out.samefile(path) for path in inputs):
+@dataclass
+class Farewell:
+    """What to say if the command is interrupted. A subcommand that can resume adds how."""
+
+    line: str = "Interrupted."
+
+
+def check_destination(
+    out: Path, inputs: Iterable[Path | None], flag: str = "--out", outputs: Iterable[Path | None] = ()
+) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace another file."""
+    if any(path and _is_same_file(out, path) for path in inputs):
         raise click.UsageError(f"{flag} {out} is also an input file")
     if is_stream(out):
         return
+    if any(path and _is_same_file(out, path) for path in outputs):
+        raise click.UsageError(f"{flag} {out} is also another output")
     try:
         tempfile.TemporaryFile(dir=out.resolve().parent).close()
     except OSError as error:
         raise click.UsageError(f"{flag} {out} cannot be written: {error.strerror}") from None
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
 
 
 def say(text: str, err: bool = False) -> None:
@@ -58,7 +74,8 @@ def write_columns(columns: Mapping[str, Iterable[Any]], out: Path | None) -> Non
 
 def write_chunks(chunks: Iterable[Mapping[str, Iterable[Any]]], out: Path | None) -> None:
     """As `write_columns`, with one header for all chunks."""
-    write_whole((_csv(columns, has_header=not number) for number, columns in enumerate(chunks)), out)
+    contents = (_csv(columns, has_header=number == 0) for number, columns in enumerate(chunks))
+    write_whole(contents, out)
 
 
 def write_whole(contents: Iterable[bytes], out: Path | None) -> None:
@@ -81,8 +98,9 @@ def _csv(columns: Mapping[str, Iterable[Any]], has_header: bool) -> bytes:
     # A spreadsheet may split at a semicolon too, and would run a piece that starts with "=".
     quoting: Any = csv.QUOTE_ALL if ";" in "".join(columns) else csv.QUOTE_MINIMAL
     csv.writer(header, lineterminator="", quoting=quoting).writerow(map(visible, columns))
-    lines = map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
-    return "\n".join([*[header.getvalue()] * has_header, *lines, ""]).encode()
+    lines = [header.getvalue()] if has_header else []
+    lines += map(",".join, zip(*(map(str, values) for values in columns.values()), strict=True))
+    return "\n".join([*lines, ""]).encode()
 
 
 def is_stream(path: Path) -> bool:

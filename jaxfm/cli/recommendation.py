@@ -7,7 +7,15 @@ import click
 
 import jaxfm
 from jaxfm.cli import output
-from jaxfm.cli.options import INPUT, MODEL, exclude_option, k_option, reading_options, results_option
+from jaxfm.cli.options import (
+    INPUT,
+    MODEL,
+    exclude_option,
+    k_option,
+    quiet_option,
+    reading_options,
+    results_option,
+)
 
 
 @click.command()
@@ -25,6 +33,7 @@ from jaxfm.cli.options import INPUT, MODEL, exclude_option, k_option, reading_op
 )
 @results_option("lists")
 @reading_options
+@quiet_option()
 def recommend(
     *,
     model: Path,
@@ -50,7 +59,8 @@ def recommend(
     import numpy as np
 
     from jaxfm.cli import inputs
-    from jaxfm.cli.sides import find_columns
+    from jaxfm.data.table import listing
+    from jaxfm.io.names import find_columns
     from jaxfm.workflow.recommend import item_field
 
     if out:
@@ -70,7 +80,12 @@ def recommend(
     if fitted.encoder.kinds:
         of_items = chosen.column_names if chosen else []
         names = [name for name in inputs.query_columns(fitted, catalogue) if name not in of_items]
-        shown = {name: written[name].to_pylist() for name in find_columns(queries, names, X.column_names)}
+        if lacking := [name for name in names if name not in X.column_names]:
+            raise ValueError(
+                f"{queries}: no column is named {listing(lacking)}. To rank {catalogue.name!r}, "
+                f"this model needs {listing(names)}"
+            )
+        shown = {name: inputs.as_values(written[name]) for name in names}
     else:
         shown = {"row": list(range(1, X.shape[0] + 1))}
 

@@ -11,7 +11,7 @@ import click
 import jaxfm
 
 if TYPE_CHECKING:
-    from jaxfm.cli.inputs import Training
+    from jaxfm.cli.training import Training
 
 MODELS = {"fm": "FM", "ffm": "FFM", "deepfm": "DeepFM", "xdeepfm": "XDeepFM"}
 SOLVERS = {"gibbs": "Gibbs", "nuts": "NUTS", "als": "ALS", "sgd": "SGD"}
@@ -102,14 +102,16 @@ def read_labels(texts: list[str]) -> list[Any]:
 
 def choose_task(name: str | None, labels: list[Any], loss: Any, training: "Training") -> Any:
     """The task that the options describe, or None for the library's default."""
+    roles = training.roles
+    noise_by = tuple(roles.noise_by)
     if name == "ranking":
-        return jaxfm.Ranking(training.item, training.group, loss, training.context)
+        return jaxfm.Ranking(roles.item, roles.group, loss, tuple(roles.context))
     if name == "ordinal":
-        return jaxfm.Ordinal(training.noise_by, labels or None)
-    if not training.noise_by:
+        return jaxfm.Ordinal(noise_by, labels or None)
+    if not noise_by:
         return {"regression": jaxfm.Regression(), "binary": jaxfm.Binary(), None: None}[name]
-    if name == "binary" or (name is None and len(training.X[training.y].unique()) == 2):
+    if name == "binary" or (name is None and len(training.X[roles.target].unique()) == 2):
         raise click.UsageError(
             "--noise-by does not apply to a binary task: pass --task regression or ordinal"
         )
-    return jaxfm.Regression(training.noise_by)
+    return jaxfm.Regression(noise_by)

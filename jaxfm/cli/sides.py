@@ -1,6 +1,6 @@
 """Read the files of `--side`, and match each to a column of the training table."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,7 @@ from jaxfm.cli.ids import as_known, training_ids
 from jaxfm.cli.options import SideFile
 from jaxfm.data.table import listing
 from jaxfm.io import Labelled, read
-from jaxfm.io.mistakes import Mistake
-from jaxfm.io.names import find_column, is_same_name
-
-
-def is_among(names: Iterable[str], name: str) -> bool:
-    return any(is_same_name(name, other) for other in names)
-
-
-def find_columns(path: Path, wanted: Iterable[str], names: Sequence[str]) -> list[str]:
-    """The wanted names as a file spells them, without repeats."""
-    try:
-        return list(dict.fromkeys(find_column(name, names) for name in wanted))
-    except Mistake as mistake:
-        raise ValueError(f"{path}: {mistake}") from None
+from jaxfm.io.names import find_column, find_columns, is_among
 
 
 def read_sides(

@@ -1,6 +1,7 @@
 """Match the column names that a user gives to those in a file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -9,14 +10,18 @@ from jaxfm.io.mistakes import Mistake, quoted
 MAX_NAMES_SHOWN = 20
 
 
-def is_same_name(one: str, other: str) -> bool:
+def _is_same_name(one: str, other: str) -> bool:
     return one.strip().casefold() == other.strip().casefold()
+
+
+def is_among(names: Iterable[str], name: str) -> bool:
+    return any(_is_same_name(name, other) for other in names)
 
 
 def find_column(name: str, names: Sequence[str]) -> str:
     """Return `name` as `names` spells it: exactly, or else with other case or surrounding spaces."""
     matches = [other for other in names if other == name] or [
-        other for other in names if is_same_name(name, other)
+        other for other in names if _is_same_name(name, other)
     ]
     if len(matches) > 1:
         raise Mistake(f"{name!r} could be the column {' or '.join(map(quoted, matches))}")
@@ -25,6 +30,14 @@ def find_column(name: str, names: Sequence[str]) -> str:
         more = f" and {len(names) - MAX_NAMES_SHOWN} more" if len(names) > MAX_NAMES_SHOWN else ""
         raise Mistake(f"no column is named {name!r}; the columns are {shown}{more}")
     return matches[0]
+
+
+def find_columns(path: Path, wanted: Iterable[str], names: Sequence[str]) -> list[str]:
+    """The wanted names as a file spells them, without repeats."""
+    try:
+        return list(dict.fromkeys(find_column(name, names) for name in wanted))
+    except Mistake as mistake:
+        raise ValueError(f"{path}: {mistake}") from None
 
 
 def select_columns(table: pa.Table, columns: Sequence[str] | None) -> pa.Table:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from jaxfm.cli.options import INPUT, OUTPUT
+from jaxfm.cli.options import INPUT, OUTPUT, quiet_option
 
 _PREFIX = click.Path(path_type=Path)
 
@@ -32,6 +32,7 @@ class Flags:
     load_model: Path | None
     seed: int
     verbosity: int
+    quiet: bool
 
     def __post_init__(self) -> None:
         for is_wrong, message in (
@@ -113,6 +114,7 @@ def _list_flag(name: str, kind: click.ParamType, help: str, **settings: Any) -> 
 @_flag("cache_size", str, "Has no effect: the data is held in memory.", expose_value=False)
 @_flag("seed", int, "The random seed.", default=0)
 @_flag("verbosity", int, "Above 0, print the model's summary too.", default=0)
+@quiet_option(expose_value=True)
 def libfm(**flags: Any) -> None:
     """Fit and predict with the flags, files and output of libFM.
 

@@ -28,23 +28,28 @@ def figures(task: str, prediction: Values, y: Values) -> dict[str, float]:
 class Report:
     """A `watch` for `fit`. `prediction` is the mean since `warmup`, or until then the latest one."""
 
-    def __init__(self, task: str, data: Data, warmup: int, log: TextIO | None) -> None:
-        self.task, self.data, self.warmup, self.log = task, data, warmup, log
+    def __init__(self, task: str, data: Data, warmup: int, log: TextIO | None, quiet: bool) -> None:
+        self.task = task
+        self.data = data
+        self.warmup = warmup
+        self.log = log
+        self.quiet = quiet
         count = len(data.train.y)
         self.sample = np.sort(np.random.default_rng(0).choice(count, min(count, MOST_TRAINING_ROWS), False))
-        self.prediction, self.mean_of_all = np.zeros((2, len(data.test.y)))
+        self.prediction = np.zeros(len(data.test.y))
+        self.mean_of_all = np.zeros(len(data.test.y))
         self.rescorer: Rescorer | None = None
-        self.iteration, self.resumed = 0, time.perf_counter()
+        self.iteration = 0
+        self.resumed = time.perf_counter()
 
     def __call__(self, fitted: Fitted) -> None:
         paused = time.perf_counter()
         train, latest = np.split(self._predict(fitted), [len(self.sample)])
         self.prediction += (latest - self.prediction) / max(self.iteration + 1 - self.warmup, 1)
         row = figures(self.task, self.prediction, self.data.test.y)
-        click.echo(
-            f"#Iter={self.iteration:3d}\tTrain={self._first(train, self.data.train.y[self.sample]):g}"
-            f"\tTest={next(iter(row.values())):g}"
-        )
+        if not self.quiet:
+            on_train = self._first(train, self.data.train.y[self.sample])
+            click.echo(f"#Iter={self.iteration:3d}\tTrain={on_train:g}\tTest={next(iter(row.values())):g}")
         if self.log:
             row["time_pred"] = time.perf_counter() - paused
             row |= dict.fromkeys(("time_learn", "time_learn2", "time_learn4"), paused - self.resumed)
@@ -52,7 +57,8 @@ class Report:
             if not self.iteration:
                 print(*row, sep="\t", file=self.log)
             print(*(f"{value:g}" for value in row.values()), sep="\t", file=self.log, flush=True)
-        self.iteration, self.resumed = self.iteration + 1, time.perf_counter()
+        self.iteration += 1
+        self.resumed = time.perf_counter()
 
     def _first(self, prediction: Values, y: Values) -> float:
         return next(iter(figures(self.task, prediction, y).values()))

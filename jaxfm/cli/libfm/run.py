@@ -4,6 +4,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -41,15 +42,14 @@ def run(flags: Flags) -> None:
 
 
 def _check_outputs(flags: Flags, data: Data) -> None:
-    taken = set()
-    for flag, path in (("-out", flags.out), ("-rlog", flags.rlog), ("-save_model", flags.save_model)):
+    outputs = {"-out": flags.out, "-rlog": flags.rlog, "-save_model": flags.save_model}
+    earlier: list[Path] = []
+    for flag, path in outputs.items():
         if path and not output.is_stream(path):
             # A run may go on from a model, and save over it.
             model = None if flag == "-save_model" else flags.load_model
-            output.check_destination(path, [*data.sources, model], flag)
-            if path.resolve() in taken:
-                raise click.UsageError(f"{flag} {path} is also another output")
-            taken.add(path.resolve())
+            output.check_destination(path, [*data.sources, model], flag, earlier)
+            earlier.append(path)
 
 
 def _fit(flags: Flags, data: Data, loaded: Fitted | FMParams | None) -> tuple[Fitted, Values]:
@@ -79,7 +79,7 @@ def _fit(flags: Flags, data: Data, loaded: Fitted | FMParams | None) -> tuple[Fi
         click.echo(f"Chosen on the validation rows: -regular {l2.bias:g},{l2.linear},{l2.factors}")
         solver = replace(descent, l2=l2)
     with flags.rlog.open("w") if flags.rlog else nullcontext() as log:
-        report = Report(flags.task, data, settings.warmup_of(flags), log)
+        report = Report(flags.task, data, settings.warmup_of(flags), log, flags.quiet)
         try:
             return fit(solver=solver, watch=report), report.prediction
         except FloatingPointError:
