@@ -227,6 +227,21 @@ def test_every_subcommand_can_be_quiet(run, name):
     assert "-q, --quiet" in run(f"{name} --help").out
 
 
+def test_an_interrupted_fit_resumes(run, fitted, monkeypatch):
+    steps = []
+
+    def count(figures):
+        steps.append(figures["step"])
+        if len(steps) == 12:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(jaxfm, "fit", partial(jaxfm.fit, callback=count))
+    line = f"{FIT} --out new --checkpoint run -q"
+    assert (run(line).status, run(line).status, steps) == (130, 0, list(range(1, 15)))
+    assert_predicts(run("predict new train.csv"), jaxfm.predict(fitted, FRAME))
+    assert "checkpoint of other data or settings" in run(f"{line} --seed 1").err
+
+
 def test_unlabelled_rows_are_dropped_only_on_request(run, fitted):
     pd.concat([FRAME[:3].assign(user="bo", liked=None), FRAME]).to_csv("train.csv", index=False)
     assert "or pass --drop-unlabelled" in run(f"{FIT} --out new").err
@@ -260,6 +275,10 @@ def test_unlabelled_rows_are_dropped_only_on_request(run, fitted):
         (f"{FIT} --test whole.csv --out model", "whole.csv: no column is named 'user'"),
         (f"{FIT} --out ./train.csv", "is also an input"),
         (f"{FIT} --out /dev/null", "--out /dev/null is not a regular file"),
+        (f"{FIT} --out new --checkpoint ./new", "--checkpoint new is also another output"),
+        (f"{FIT} --out new --checkpoint train.csv", "--checkpoint train.csv is also an input"),
+        (f"{FIT} --out new --checkpoint model", "model is not a checkpoint"),
+        (f"{FIT} --out new --checkpoint run --solver nuts", "NUTS takes no checkpoint"),
         (f"{FIT} --out absent/model", "cannot be written"),
         (f"{FIT} --chains 0 --out model", "--chains must be"),
         (f"{FIT} --task ordinal --out model", "pass --labels A,B,C"),
@@ -349,7 +368,7 @@ run()
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_an_interrupt_ends_a_compiled_step_and_leaves_no_files(tmp_path):
-    line = f"{FIT} --out model".replace("train.csv", "-").split()
+    line = f"{FIT} --out model --checkpoint run".replace("train.csv", "-").split()
     with subprocess.Popen(
         [sys.executable, "-c", ENDLESS_FIT, *line],
         cwd=tmp_path,
@@ -367,7 +386,7 @@ def test_an_interrupt_ends_a_compiled_step_and_leaves_no_files(tmp_path):
             assert process.wait(timeout=20) == 130
         finally:
             process.kill()
-        assert process.stderr.read() == "Interrupted.\n"
+        assert process.stderr.read() == "Interrupted. Run the same command again to resume from run.\n"
     assert os.listdir(tmp_path) == []
 
 

@@ -32,6 +32,12 @@ if TYPE_CHECKING:
 @click.argument("train", type=INPUT)
 @click.option("--target", metavar="COLUMN", help="The column to predict. libsvm text and --item need none.")
 @click.option("--out", type=OUTPUT, required=True, metavar="MODEL", help="Where to save the model.")
+@click.option(
+    "--checkpoint",
+    type=OUTPUT,
+    metavar="PATH",
+    help="Keep the fit's progress in this file. The same command again resumes from it.",
+)
 @names_option("--categorical", "The columns that hold ids, or 'none' if all whole numbers are amounts.")
 @names_option("--tokens", "The columns whose cells hold several ids, such as genres or words.")
 @click.option("--token-separator", help="What separates those ids.  [default: white space]")
@@ -92,6 +98,7 @@ def fit(
     *,
     train: Path,
     out: Path,
+    checkpoint: Path | None,
     drop_unlabelled: bool,
     test: Path | None,
     validation: Path | None,
@@ -122,6 +129,7 @@ def fit(
       jaxfm fit log.csv.gz --target click --model deepfm --categorical site,ad --buckets 100000 \\
         --bins 16 --stream --out m.safetensors
     """
+    click.get_current_context().ensure_object(output.Farewell).line += " " + _how_to_resume(checkpoint)
     from jaxfm.cli import inputs
     from jaxfm.cli.roles import Roles
     from jaxfm.cli.training import read_training
@@ -132,6 +140,8 @@ def fit(
     reading = options  # which is all that is left
     sources = [train, test, validation, *(file.path for file in roles.side)]
     _check_regular_file(out, sources, "--out")
+    if checkpoint:
+        _check_regular_file(checkpoint, sources, "--checkpoint", out)
     _check_together(roles, task, loss, labels, reading["stream"])
     chosen_model = settings.choose_model(model, of_model)
     chosen_solver = settings.choose_solver(solver, chosen_model, task, reading["stream"], of_solver)
@@ -156,6 +166,7 @@ def fit(
         weights=training.roles.weights,
         validation=validation_rows,
         key=seed,
+        checkpoint=checkpoint,
         progress=False if quiet else None,
     )
     jaxfm.save(fitted, out)
@@ -166,6 +177,12 @@ def fit(
         name: jaxfm.evaluate(fitted, *inputs.with_groups(rows)) for name, rows in held_out.items() if rows
     }
     output.print_figures_by_name(figures, as_json)
+
+
+def _how_to_resume(checkpoint: Path | None) -> str:
+    if checkpoint is None:
+        return "With --checkpoint PATH, a fit can be resumed."
+    return f"Run the same command again to resume from {output.visible(click.format_filename(checkpoint))}."
 
 
 def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
