@@ -3,8 +3,10 @@
 import math
 import os
 import pickle
+import re
 import subprocess
 import sys
+import time
 import venv
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,11 +15,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from benchmarks.machine import CPU_TIME
 from benchmarks.split import Split
 from jaxfm import ALS, SGD, Gibbs
 
 CHECKOUT = Path(__file__).parent.parent
-JOB_SECONDS = 1800
+JOB_SECONDS = 900
+NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 QUICK_ROWS = 10_000
 QUICK_STEPS = {Gibbs: {"warmup": 0, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
 
@@ -31,6 +35,8 @@ class Bench:
     data: Path | None
     peers: Path | None
     quick: bool
+    scale: float = 1
+    match: str = ""
     log: list[Result] = field(default_factory=list)
 
     def load(self, dataset: Callable[..., Split], **options: Any) -> Split:
@@ -39,7 +45,10 @@ class Bench:
 
     def size(self, full: int) -> int:
         """A number of simulated rows or features."""
-        return full // 100 if self.quick else full
+        return max(round(full * self.scale / (100 if self.quick else 1)), 1)
+
+    def wants(self, case: str) -> bool:
+        return bool(re.search(self.match, case))
 
     def steps(self, full: int) -> int:
         """A number of sweeps or seconds."""
@@ -57,12 +66,27 @@ class Bench:
         return self.ours("fit", split=split, solver=self.solver(solver or Gibbs()), **arguments)
 
     def ours(self, job: str, on_cpu: bool = True, **arguments: Any) -> Result:
-        settings = {"JAX_ENABLE_COMPILATION_CACHE": "false"} | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
+        settings = ({} if self.quick else NO_CACHE) | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
         return self._run(Path(sys.executable), "ours", job, arguments, settings)
 
     def peer(self, job: str, **arguments: Any) -> Result:
         # The peers thread their own loops, and BLAS's threads inside those would compete for the cores.
         return self._run(self._peers_python, "peers", job, arguments, {"OPENBLAS_NUM_THREADS": "1"})
+
+    def command(self, arguments: list[Any], folder: Path, settings: dict[str, str]) -> float:
+        """The seconds of `jaxfm` as a whole process. `settings` choose its compilation cache."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+        clock = _children_seconds if CPU_TIME in os.environ else time.perf_counter
+        began = clock()
+        subprocess.run(
+            [sys.executable, "-m", "jaxfm", *arguments],
+            cwd=folder,
+            env=inherited | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(CHECKOUT)} | settings,
+            stdout=subprocess.DEVNULL,
+            timeout=JOB_SECONDS,
+            check=True,
+        )
+        return clock() - began
 
     @cached_property
     def _peers_python(self) -> Path:
@@ -96,7 +120,13 @@ class Bench:
                     f"{side}.{job} ended with status {done.returncode}:\n{done.stdout[-3000:]}"
                 )
             result = pickle.loads(file.read_bytes())
-        given = {name: repr(value) for name, value in arguments.items() if name not in ("split", "stage")}
+        given = {
+            name: repr(value) for name, value in arguments.items() if name not in ("split", "stage", "cases")
+        }
         figures = {name: value for name, value in result.items() if not getattr(value, "ndim", 0)}
         self.log.append({"job": f"{side}.{job}", "given": given, "figures": figures})
         return result
+
+
+def _children_seconds() -> float:
+    return os.times().children_user + os.times().children_system

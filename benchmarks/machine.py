@@ -3,10 +3,13 @@
 import os
 import platform
 import re
+import time
 from importlib.metadata import version
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CPU_TIME = "JAXFM_BENCHMARK_CPU_TIME"  # set for the jobs by --cpu-time
+clock = time.process_time if os.environ.get(CPU_TIME) else time.perf_counter
 
 
 def describe() -> str:

@@ -1,5 +1,8 @@
 """The rows of a Markdown table, each a figure beside its target."""
 
+import math
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,13 +13,33 @@ class Row(NamedTuple):
     against: str = ""
     target: str = ""
     met: bool | None = None
+    ratio: float = math.inf  # if given, the table lists the lowest first
 
 
 Rows = Iterator[Row]
+HEAD = "Measure", "jaxfm", "Against", "Target", "Met"
+FAILED = "**failed**"
+
+
+def surviving(measure: str, rows: Rows) -> Rows:
+    """Those rows, and one that says so if making them fails."""
+    try:
+        yield from rows
+    except Exception:
+        yield failure(measure, traceback.format_exc())
+
+
+def failure(measure: str, error: str) -> Row:
+    print(error, file=sys.stderr)
+    return Row(measure, FAILED, error.strip().rpartition("\n")[2][:200], met=False, ratio=0)
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds > 0.999 else f"{1000 * seconds:.3g} ms"
+
+
+def millions(count: float) -> str:
+    return f"{count / 1e6:,.1f} million"
 
 
 def memory(result: dict[str, Any]) -> str:
@@ -54,8 +77,11 @@ def parts(ours: dict[str, Any]) -> Row:
     return Row("Of which set-up; compiling; each pass", times)
 
 
-def markdown(rows: list[Row]) -> str:
-    verdicts = {True: "yes", False: "**no**", None: ""}
-    cells = [("Measure", "jaxfm", "Against", "Target", "Met"), ("---",) * 5]
-    cells += [(*row[:-1], verdicts[row.met]) for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+def line(row: Row, columns: int = len(HEAD)) -> str:
+    verdict = {True: "yes", False: "**no**", None: ""}[row.met]
+    return f"| {' | '.join((*row[:4], verdict)[:columns])} |"
+
+
+def markdown(rows: list[Row], head: tuple[str, ...]) -> str:
+    lines = [line(row, len(head)) for row in sorted(rows, key=lambda row: row.ratio)]
+    return "\n".join([f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines])

@@ -9,31 +9,36 @@ from typing import Any, NamedTuple
 
 import jax
 
+from benchmarks.machine import clock
+
 
 class Timed(NamedTuple):
     result: Any
     seconds: float
     compiling: float  # the part of `seconds` spent tracing, lowering and compiling
+    compilations: int
 
 
 def timed(work: Callable[[], Any]) -> Timed:
-    spans: list[tuple[float, float]] = []
+    spans: list[tuple[float, float, str]] = []
 
     def note(event: str, start: float, end: float, **details: Any) -> None:
         if event.startswith("/jax/core/compile/"):
-            spans.append((start, end))
+            spans.append((start, end, event))
 
     jax.monitoring.register_event_time_span_listener(note)
-    began = time.perf_counter()
+    began, began_wall = clock(), time.perf_counter()
     result = jax.block_until_ready(work())
-    seconds = time.perf_counter() - began
+    seconds, wall = clock() - began, time.perf_counter() - began_wall
     jax.monitoring.unregister_event_time_span_listener(note)
     # Traces nest, so adding up their durations would count some twice.
     compiling = reached = 0.0
-    for start, end in sorted(spans):
+    for start, end, _ in sorted(spans):
         compiling += max(end - max(start, reached), 0)
         reached = max(reached, end)
-    return Timed(result, seconds, compiling)
+    compilations = sum(event.endswith("backend_compile_duration") for *_, event in spans)
+    # JAX reports wall time, so CPU time is shared out in proportion.
+    return Timed(result, seconds, compiling * seconds / wall, compilations)
 
 
 def peak_bytes() -> int:

@@ -3,19 +3,25 @@
 from benchmarks.sections import (
     accuracy,
     clicks,
+    device,
     encoding,
     files,
     libfm,
+    matrix,
+    picture,
     posterior,
     ranking,
     shapes,
     side,
+    small,
     speed,
+    untuned,
     updating,
 )
 
 REAL = {
     "ml-1m": speed.ml_1m,
+    "picture": picture.picture,
     "frappe": speed.frappe,
     "ml-100k": speed.ml_100k,
     "sgd": speed.sgd,
@@ -42,12 +48,16 @@ REAL = {
     "libfm": libfm.libfm,
 }
 SIMULATED = {
+    "untuned": untuned.untuned,
+    "matrix": matrix.matrix,
+    "small": small.small,
     "rare": posterior.rare,
     "predict": shapes.predict,
     "compile": shapes.compiling,
     "scaling": shapes.scaling,
+    "ml-10m": shapes.ml_10m,
     "ragged": shapes.ragged,
-    "device": shapes.device,
+    "device": device.device,
     "attributes": side.attributes,
     "catalogue": ranking.catalogue,
     "deep-speed": clicks.deep_speed,
@@ -58,3 +68,4 @@ SIMULATED = {
     "encoding": encoding.encoding,
 }
 SECTIONS = REAL | SIMULATED
+HEADS = {"matrix": matrix.HEAD}  # of tables with columns of their own

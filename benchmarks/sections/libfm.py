@@ -1,15 +1,11 @@
 """The `jaxfm libfm` command, as a whole process."""
 
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.bench import CHECKOUT, JOB_SECONDS, Bench, Result
+from benchmarks.bench import CHECKOUT, NO_CACHE, Bench, Result
 from benchmarks.figures import rmse
 from benchmarks.sections import shared
 from benchmarks.split import Split
@@ -36,7 +32,7 @@ def libfm(bench: Bench) -> Rows:
         is_binary = "-task c" in flags
         y = read(REFERENCE / ("test-binary-task.txt" if is_binary else "test.txt"), format="libsvm").y
         sides = (
-            _run(f"{flags} -dim 1,1,2 -seed 1", REFERENCE)["prediction"],
+            _run(bench, f"{flags} -dim 1,1,2 -seed 1", REFERENCE)["prediction"],
             np.loadtxt(REFERENCE / f"{name}.out"),
         )
         ours, peer = (
@@ -50,7 +46,9 @@ def libfm(bench: Bench) -> Rows:
     split, sweeps = shared.ml_1m(bench), bench.steps(200)
     with TemporaryDirectory() as folder:
         write_files(split, Path(folder))
-        run = _run(f"-task r -train train -test test -meta meta -dim 1,1,32 -iter {sweeps}", Path(folder))
+        run = _run(
+            bench, f"-task r -train train -test test -meta meta -dim 1,1,32 -iter {sweeps}", Path(folder)
+        )
     myfm = bench.peer("myfm", split=split, rank=32, sweeps=sweeps)
     yield at_most(
         f"MovieLens-1M, {sweeps} sweeps, RMSE", rmse(split, run), 0.8317, f"myFM: {rmse(split, myfm):.4f}"
@@ -74,16 +72,8 @@ def write_files(split: Split, folder: Path) -> None:
     np.savetxt(folder / "meta", groups, "%d")
 
 
-def _run(flags: str, folder: Path) -> Result:
-    settings = {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(CHECKOUT)}
+def _run(bench: Bench, flags: str, folder: Path) -> Result:
     with TemporaryDirectory() as scratch:
-        out, began = Path(scratch, "out"), time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "jaxfm", "libfm", *flags.split(), "-out", out],
-            cwd=folder,
-            env=os.environ | settings,
-            stdout=subprocess.DEVNULL,
-            timeout=JOB_SECONDS,
-            check=True,
-        )
-        return {"seconds": time.perf_counter() - began, "prediction": np.loadtxt(out)}
+        out = Path(scratch, "out")
+        seconds = bench.command(["libfm", *flags.split(), "-out", out], folder, NO_CACHE)
+        return {"seconds": seconds, "prediction": np.loadtxt(out)}

@@ -33,7 +33,7 @@ def mixing(bench: Bench) -> Rows:
     iterations is counted as a whole effective draw.
     """
     (first, last), myfm = sweeps.span(bench.solver(sweeps.ML_1M_POSTERIOR)), shared.ml_1m_myfm(bench)
-    seconds = myfm["seconds"][last - 1] - myfm["seconds"][first - 1]
+    seconds = myfm["times"][last - 1] - myfm["times"][first - 1]
     peer = effective_rate(myfm["draws"][None, first:last], seconds)
     rate = _rate(shared.ml_1m_posterior(bench))
     yield ahead("MovieLens-1M, rank 32", f"{rate:.3g}", f"myFM: {peer:.3g}", rate / peer, 10)

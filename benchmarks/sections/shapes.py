@@ -1,10 +1,11 @@
-"""How cost depends on the shape of the data, and on the device. All of it is simulated."""
+"""How cost depends on the shape of the data. All of it is simulated."""
 
 from benchmarks import simulated
-from benchmarks.bench import Bench, Result
-from benchmarks.simulated import FRAPPE_IDS, ML_1M_IDS, ML_10M_IDS
-from benchmarks.table import Row, Rows, ahead, duration, memory
-from jaxfm import ALS, FM, SGD, Gibbs
+from benchmarks.bench import Bench
+from benchmarks.simulated import ML_1M_IDS, ML_10M_IDS
+from benchmarks.split import Split
+from benchmarks.table import Row, Rows, ahead, duration, faster, memory, millions, parts
+from jaxfm import FM, Gibbs
 
 SHORT = Gibbs(warmup=0, draws=2)
 SLACK = 1.2  # for targets that say "about" or "in proportion", since single timings are noisy
@@ -18,7 +19,13 @@ def predict(bench: Bench) -> Rows:
     split = simulated.ids(bench.size(50_000), ML_1M_IDS, bench.size(100_000))
     ours = bench.fit(split, Gibbs(warmup=0, draws=100), model=FM(32))
     myfm = bench.peer("myfm", split=split, rank=32, sweeps=bench.steps(105))
-    yield ahead("Rows × draws a second", _rate(ours), f"myFM: {_rate(myfm)}", ours["rate"] / myfm["rate"], 10)
+    yield ahead(
+        "Rows × draws a second",
+        millions(ours["rate"]),
+        f"myFM: {millions(myfm['rate'])}",
+        ours["rate"] / myfm["rate"],
+        10,
+    )
     yield Row("First call, which compiles", duration(ours["first_predict"]))
     yield Row("Second call", duration(ours["predict"]))
 
@@ -50,13 +57,27 @@ def scaling(bench: Bench) -> Rows:
         ("10 million rows", "1 million", [(1_000_000, ML_10M_IDS), (10_000_000, ML_10M_IDS)]),
         ("1 million features", "100,000", [(2_000_000, (size, size)) for size in (50_000, 500_000)]),
     ):
-        splits = (simulated.ids(bench.size(rows), tuple(map(bench.size, sizes))) for rows, sizes in shapes)
+        splits = (_ids(bench, rows, sizes) for rows, sizes in shapes)
         small, large = (bench.fit(split, SHORT, model=FM(32)) for split in splits)
         for label, part in (("a sweep", "step"), ("set-up", "set_up")):
             against, met = f"{base}: {duration(small[part])}", large[part] <= 10 * SLACK * small[part]
             yield Row(f"{name}, {label}", duration(large[part]), against, "in proportion", met)
         against = f"{base}: {memory(small)}"
         yield Row(f"{name}, memory", memory(large), against, "< 4 GB", large["peak_gb"] < 4)
+
+
+def ml_10m(bench: Bench) -> Rows:
+    """MovieLens-10M's shape, rank 128, Gibbs.
+
+    Ten million simulated rows of 70,000 and 10,700 ids. Each side's sweep is its second. Memory is the peak
+    of the whole process, input table included, less the kept draws.
+    """
+    split = _ids(bench, 10_000_000, ML_10M_IDS)
+    ours = bench.fit(split, SHORT, model=FM(128))
+    yield Row("Memory", memory(ours), "", "< 6 GB", ours["peak_gb"] < 6)
+    yield parts(ours)
+    myfm = bench.peer("myfm_until", split=split, rank=128, most=2)
+    yield faster("A sweep", ours["step"], "myFM", myfm["step"], 3)
 
 
 def ragged(bench: Bench) -> Rows:
@@ -73,28 +94,5 @@ def ragged(bench: Bench) -> Rows:
     yield Row("Memory", memory(uneven), f"without that row: {memory(even)}")
 
 
-def device(bench: Bench) -> Rows:
-    """On JAX's default device.
-
-    Times are medians once compiled. A Gibbs sweep includes copying its draw to the host. Prediction is of a
-    million rows with 20 draws, and includes encoding the table on the host.
-    """
-    yield Row("Device", bench.ours("device", on_cpu=False)["name"])
-    for name, rows, sizes, rank, positives in (
-        ("MovieLens-1M's shape", 900_000, ML_1M_IDS, 32, 0),
-        ("Frappe's shape", 202_000, FRAPPE_IDS, 16, 1 / 3),
-        ("10 million rows", 10_000_000, ML_10M_IDS, 32, 0),
-    ):
-        split = simulated.ids(bench.size(rows), sizes, bench.size(1_000_000), positives=positives)
-        gibbs, als, sgd = (
-            bench.fit(split, solver, model=FM(rank), on_cpu=False)
-            for solver in (Gibbs(warmup=0, draws=20), ALS(sweeps=5), SGD(epochs=5))
-        )
-        for label, ours in (("Gibbs sweep", gibbs), ("ALS sweep", als), ("SGD epoch", sgd)):
-            times = f"{duration(ours['step'])}, after {duration(ours['compiling'])} of compiling"
-            yield Row(f"{name}, rank {rank}, {label}", times)
-        yield Row(f"{name}, rank {rank}, rows × draws predicted a second", _rate(gibbs))
-
-
-def _rate(result: Result) -> str:
-    return f"{result['rate'] / 1e6:,.1f} million"
+def _ids(bench: Bench, rows: int, sizes: tuple[int, ...]) -> Split:
+    return simulated.ids(bench.size(rows), tuple(map(bench.size, sizes)))

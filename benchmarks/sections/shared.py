@@ -1,6 +1,7 @@
 """Slow runs that more than one section reads, made once."""
 
 from functools import cache
+from typing import Any
 
 from benchmarks import datasets, sweeps
 from benchmarks.bench import Bench, Result
@@ -10,12 +11,28 @@ from benchmarks.table import Rows, at_most, faster, labelled, parts
 from jaxfm import FM
 
 ML_1M_RMSE = 0.8325
+ML_1M_PEERS = {
+    # On MovieLens-100K this precision beat SMURFF's sampled and adaptive noise.
+    "SMURFF": {"sweeps": 100, "precision": 1.5},
+    "xLearn": {"epochs": 9, "rate": 0.1, "penalty": 0.04},
+    "cmfrec": {"counts": (1, 3, 10), "penalty": 15.0, "use_cg": False},
+}
 PROBES = 2000  # the test rows whose draws are judged
 
 
 @cache
 def ml_1m(bench: Bench) -> Split:
     return bench.load(datasets.ml_1m)
+
+
+@cache
+def ml_1m_ours(bench: Bench, solver: Any) -> Result:
+    return bench.fit(ml_1m(bench), solver, model=FM(32), watched=True)
+
+
+@cache
+def ml_1m_peer(bench: Bench, name: str) -> Result:
+    return bench.peer(name.lower(), split=ml_1m(bench), rank=32, **ML_1M_PEERS[name])
 
 
 @cache
@@ -43,5 +60,5 @@ def race(split: Split, ours: Result, myfm: Result, target: float, times: float) 
     reached = f"myFM, {at + 1} sweeps: {myfm['rmse'][at]:.4f}"
     yield at_most(f"RMSE, {ours['steps']} sweeps", rmse(split, ours), target, reached)
     peer = labelled("myFM", myfm["rmse"][at] <= target)
-    yield faster("Cold fit", ours["seconds"], peer, myfm["seconds"][at], times)
+    yield faster("Cold fit", ours["seconds"], peer, myfm["times"][at], times)
     yield parts(ours)

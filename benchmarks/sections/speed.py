@@ -16,17 +16,15 @@ def ml_1m(bench: Bench) -> Rows:
     SMURFF has a fixed noise precision, and drops its first 10 sweeps.
     """
     split, target = shared.ml_1m(bench), shared.ML_1M_RMSE
-    ours, myfm = bench.fit(split, sweeps.ML_1M, model=FM(32)), shared.ml_1m_myfm(bench)
+    ours, myfm = shared.ml_1m_ours(bench, sweeps.ML_1M), shared.ml_1m_myfm(bench)
     yield from shared.race(split, ours, myfm, target, 15)
 
-    if sweeps.ML_1M_AGAINST_SMURFF != sweeps.ML_1M:
-        ours = bench.fit(split, sweeps.ML_1M_AGAINST_SMURFF, model=FM(32))
-    smurff = bench.peer("smurff", split=split, rank=32, sweeps=bench.steps(100))
+    ours, smurff = shared.ml_1m_ours(bench, sweeps.ML_1M_AGAINST_SMURFF), shared.ml_1m_peer(bench, "SMURFF")
     target = rmse(split, smurff)
     yield at_most(
         f"RMSE, {ours['steps']} sweeps", rmse(split, ours), target, f"SMURFF, 100 sweeps: {target:.4f}"
     )
-    yield faster("Cold fit", ours["seconds"], "SMURFF", smurff["seconds"], 3)
+    yield faster("Cold fit", ours["seconds"], "SMURFF", smurff["times"][-1], 3)
 
 
 def frappe(bench: Bench) -> Rows:
@@ -58,9 +56,8 @@ def sgd(bench: Bench) -> Rows:
     xLearn has a rate of 0.1, a penalty of 0.04 and no row normalisation, and stops at its best epoch.
     """
     split = shared.ml_1m(bench)
-    ours = bench.fit(split, sweeps.ML_1M_SGD, model=FM(32))
-    xlearn = bench.peer("xlearn", split=split, rank=32, epochs=9)
-    against = f"xLearn, 9 epochs: {rmse(split, xlearn):.4f}"
+    ours, xlearn = shared.ml_1m_ours(bench, sweeps.ML_1M_SGD), shared.ml_1m_peer(bench, "xLearn")
+    against = f"xLearn, 9 epochs: {xlearn['rmse'][-1]:.4f}"
     yield at_most(f"RMSE, {ours['steps']} epochs", rmse(split, ours), 0.843, against)
     yield faster("An epoch", ours["step"], "xLearn", xlearn["step"], 2)
     yield Row("Cold fit", duration(ours["seconds"]))
@@ -73,9 +70,8 @@ def als(bench: Bench) -> Rows:
     cmfrec uses its Cholesky solver and a penalty of 15.
     """
     split = shared.ml_1m(bench)
-    ours = bench.fit(split, sweeps.ML_1M_ALS, model=FM(32))
-    cmfrec = bench.peer("cmfrec", split=split, rank=32, sweeps=10)
-    against = f"cmfrec, 10 sweeps: {rmse(split, cmfrec):.4f}"
+    ours, cmfrec = shared.ml_1m_ours(bench, sweeps.ML_1M_ALS), shared.ml_1m_peer(bench, "cmfrec")
+    against = f"cmfrec, 10 sweeps: {cmfrec['rmse'][-1]:.4f}"
     yield at_most(f"RMSE, {ours['steps']} sweeps", rmse(split, ours), 0.850, against)
     yield faster("A sweep", ours["step"], "cmfrec", cmfrec["step"], 2)
     yield Row("Cold fit", duration(ours["seconds"]))

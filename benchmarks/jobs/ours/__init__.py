@@ -2,6 +2,8 @@
 
 from benchmarks.jobs.ours.files import from_file, read, stream
 from benchmarks.jobs.ours.fitting import device, fit, kernel, matmul_peak, nuts
+from benchmarks.jobs.ours.matrix import interfaces
+from benchmarks.jobs.ours.predicting import scoring, serving
 from benchmarks.jobs.ours.ranking import catalogue, rank
 from benchmarks.jobs.ours.updating import online, updated
 
@@ -10,12 +12,15 @@ __all__ = [
     "device",
     "fit",
     "from_file",
+    "interfaces",
     "kernel",
     "matmul_peak",
     "nuts",
     "online",
     "rank",
     "read",
+    "scoring",
+    "serving",
     "stream",
     "updated",
 ]

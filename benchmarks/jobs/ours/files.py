@@ -1,6 +1,5 @@
 """Reading files, and fitting from them."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import jaxfm
 from benchmarks.jobs.meters import peak_bytes, timed
+from benchmarks.machine import clock
 
 
 def read(path: Path) -> dict[str, float]:
@@ -17,11 +17,9 @@ def read(path: Path) -> dict[str, float]:
 def from_file(train: Path, validation: Path, **options: Any) -> dict[str, Any]:
     """Each epoch's validation loss, and the time from opening the training file to its end."""
     held_out, ticks = jaxfm.io.read(validation), []
-    began = time.perf_counter()
+    began = clock()
     rows = jaxfm.io.read(train)
-    fitted = jaxfm.fit(
-        rows, validation=held_out, callback=lambda _: ticks.append(time.perf_counter()), **options
-    )
+    fitted = jaxfm.fit(rows, validation=held_out, callback=lambda _: ticks.append(clock()), **options)
     return {
         "losses": np.asarray(fitted.trace["validation_loss"]).ravel().tolist(),
         "seconds": [tick - began for tick in ticks],

@@ -1,6 +1,5 @@
 """Fitting and predicting."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -8,27 +7,57 @@ import jax
 import numpy as np
 
 import jaxfm
-from benchmarks.jobs.meters import peak_bytes, timed
+from benchmarks.jobs.meters import Timed, peak_bytes, timed
 from benchmarks.jobs.ours.inputs import as_input, fitter
+from benchmarks.machine import clock
 from benchmarks.split import Split, spread, take
 from jaxfm.solvers.gibbs import START_SWEEPS
 
 
+class Curve:
+    """A `watch` that notes the test error after each step, and what that costs."""
+
+    def __init__(self, split: Split) -> None:
+        self.test, self.y = as_input(split.test), split.y_test
+        self.total, self.rmse = np.zeros(len(self.y)), []
+        self.seconds = self.compiling = 0.0
+
+    def __call__(self, draw: jaxfm.Fitted) -> None:
+        run = timed(partial(jaxfm.predict, draw, self.test))
+        self.seconds += run.seconds
+        self.compiling += run.compiling
+        self.total += run.result
+        is_sampled = isinstance(draw.solver, jaxfm.Gibbs)
+        prediction = self.total / (len(self.rmse) + 1) if is_sampled else run.result
+        self.rmse.append(float(np.mean((prediction - self.y) ** 2) ** 0.5))
+
+
 def fit(
-    split: Split, levels: tuple[float, ...] = (), probes: int = 0, twice: bool = False, **options: Any
+    split: Split,
+    levels: tuple[float, ...] = (),
+    probes: int = 0,
+    twice: bool = False,
+    watched: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """Fit with `options`, cold, and predict the test rows.
 
     Args:
         split: the rows.
-        levels: those of the intervals whose coverage to find.
+        levels: those of the intervals whose coverage and time to find.
         probes: the number of test rows whose draws to return.
         twice: also time a second fit.
+        watched: also find the test RMSE after each step, with the clock stopped.
         options: for `fitter`.
     """
-    test, ticks = as_input(split.test), []
-    work = fitter(split, **options)
-    fitted, seconds, compiling = timed(lambda: work(callback=lambda _: ticks.append(time.perf_counter())))
+    test, ticks, curve = as_input(split.test), [], Curve(split)
+    work, began = fitter(split, **options), clock()
+
+    def tick(_: Any) -> None:
+        ticks.append(clock() - began - curve.seconds)
+
+    fitted, seconds, compiling, _ = timed(partial(work, callback=tick, watch=curve if watched else None))
+    seconds, compiling = seconds - curve.seconds, compiling - curve.compiling
     step = float(np.median(np.diff(ticks)))
     starting = START_SWEEPS * isinstance(fitted.solver, jaxfm.Gibbs)  # These are inside the first step.
     first, second = (timed(partial(jaxfm.predict, fitted, test)) for _ in range(2))
@@ -36,6 +65,8 @@ def fit(
     found = {
         "seconds": seconds,
         "compiling": compiling,
+        "times": ticks,
+        "rmse": curve.rmse,
         "step": step,
         "steps": len(ticks) + starting * fitted.chains,
         "set_up": seconds - compiling - (ticks[-1] - ticks[0]) - (1 + starting) * step,
@@ -47,6 +78,7 @@ def fit(
     }
     for level in levels:
         found[f"coverage {level}"] = coverage(fitted, split, level)
+        found["interval"] = timed(partial(jaxfm.interval, fitted, test, level)).seconds
     if probes:
         draws = jaxfm.predict_draws(fitted, as_input(take(split.test, spread(len(split.y_test), probes))))
         found["draws"] = draws.reshape(fitted.chains, -1, draws.shape[1])
@@ -63,25 +95,24 @@ def coverage(fitted: jaxfm.Fitted, split: Split, level: float) -> float:
 
 def kernel(split: Split, model: jaxfm.FM, draws: int) -> dict[str, float]:
     """The time of a sweep of `GibbsKernel` under `MCMC`, as the difference of a long run and a short one."""
+    runs = [run_kernel(split, model, jaxfm.Regression(), 5, samples) for samples in (2, 2, 2 + draws)]
+    _, short, long = (run.seconds - run.compiling for run in runs)
+    return {"step": (long - short) / draws}
+
+
+def run_kernel(split: Split, model: jaxfm.FM, task: Any, warmup: int, draws: int) -> Timed:
     from numpyro.infer import MCMC
 
-    arguments, settings = _for_numpyro(split, model)
-
-    def seconds(samples: int) -> float:
-        gibbs = jaxfm.bayes.GibbsKernel(**settings)
-        mcmc = MCMC(gibbs, num_warmup=5, num_samples=samples, progress_bar=False)
-        run = timed(lambda: (mcmc.run(jax.random.key(0), *arguments), mcmc.get_samples()))
-        return run.seconds - run.compiling
-
-    _, short, long = seconds(2), seconds(2), seconds(2 + draws)
-    return {"step": (long - short) / draws}
+    arguments, settings = _for_numpyro(split, model, task)
+    mcmc = MCMC(jaxfm.bayes.GibbsKernel(**settings), num_warmup=warmup, num_samples=draws, progress_bar=False)
+    return timed(lambda: (mcmc.run(jax.random.key(0), *arguments), mcmc.get_samples()))
 
 
 def nuts(split: Split, model: jaxfm.FM, seconds: float) -> dict[str, float]:
     """How many iterations NumPyro's NUTS makes on the same model in about `seconds`, once compiled."""
     from numpyro import infer
 
-    arguments, settings = _for_numpyro(split, model)
+    arguments, settings = _for_numpyro(split, model, jaxfm.Regression())
     defaults = jaxfm.NUTS()
     sampler = infer.NUTS(
         partial(jaxfm.bayes.model, **settings),
@@ -92,7 +123,7 @@ def nuts(split: Split, model: jaxfm.FM, seconds: float) -> dict[str, float]:
     step = jax.jit(lambda state: sampler.sample(state, arguments, {}))
     spent, iterations = 0.0, 0
     while spent < seconds:
-        state, took, compiling = timed(partial(step, state))
+        state, took, compiling, _ = timed(partial(step, state))
         spent, iterations = spent + took - compiling, iterations + 1
     return {"seconds": spent, "iterations": iterations, "leapfrog_steps": int(state.num_steps)}
 
@@ -106,16 +137,13 @@ def matmul_peak() -> dict[str, float]:
 
 
 def device() -> dict[str, str]:
-    return {"name": jax.devices()[0].device_kind}
+    return {"name": jax.devices()[0].device_kind, "platform": jax.default_backend()}
 
 
-def _for_numpyro(split: Split, model: jaxfm.FM) -> tuple[tuple[jaxfm.Rows, np.ndarray], dict[str, Any]]:
+def _for_numpyro(
+    split: Split, model: jaxfm.FM, task: Any
+) -> tuple[tuple[jaxfm.Rows, np.ndarray], dict[str, Any]]:
     encoder = jaxfm.encoder(split.train, categorical=list(split.train))
-    arguments = jaxfm.encode(encoder, split.train), (split.y - split.y.mean()) / split.y.std()
-    task = jaxfm.Regression()
-    return arguments, {
-        "model": model,
-        "task": task,
-        "n_features": encoder.n_features,
-        "fields": encoder.fields,
-    }
+    y = (split.y - split.y.mean()) / split.y.std() if isinstance(task, jaxfm.Regression) else split.y
+    settings = {"model": model, "task": task, "n_features": encoder.n_features, "fields": encoder.fields}
+    return (jaxfm.encode(encoder, split.train), y), settings

@@ -14,7 +14,7 @@ from benchmarks.split import Split
 def rank(split: Split, twice: bool = False, **options: Any) -> dict[str, Any]:
     """Fit a ranking, cold, and list items for the test queries: "unseen" ones, and from "all"."""
     work = fitter(split, task=jaxfm.Ranking(item="item"), **options)
-    fitted, seconds, _ = timed(work)
+    fitted, seconds, *_ = timed(work)
     found = {"seconds": seconds, "solver": fitted.solver.describe()}
     lists = partial(jaxfm.recommend, fitted, as_input(split.test))
     unseen = partial(lists, exclude=as_input({name: split.train[name] for name in ("user", "item")}))

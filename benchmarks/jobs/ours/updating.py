@@ -39,7 +39,7 @@ def updated(
         later, times = np.flatnonzero(stage), []
         users = split.train["user"][later]
         for user in np.unique(users)[: singles + 1]:
-            fitted, seconds, _ = timed(partial(update, fitted, later[users == user]))
+            fitted, seconds, *_ = timed(partial(update, fitted, later[users == user]))
             times.append(seconds)
         found["one user"] = float(np.median(times[1:]))
     return found
@@ -57,6 +57,6 @@ def online(split: Split, by: str, limit: float, **options: Any) -> dict[str, Any
         return jaxfm.update(model, X, split.y_test[rows])
 
     while rounds <= turn.max() and spent < limit:
-        fitted, seconds, _ = timed(partial(advance, fitted, turn == rounds))
+        fitted, seconds, *_ = timed(partial(advance, fitted, turn == rounds))
         spent, rounds = spent + seconds, rounds + 1
     return {"before": before, "prediction": prediction, "rounds": rounds, "seconds": spent}

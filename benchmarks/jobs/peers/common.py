@@ -1,7 +1,6 @@
 """What the peers' jobs share."""
 
 import os
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchmarks.machine import clock
 from benchmarks.split import Split
 
 os.environ.setdefault("USER", "benchmarks")  # xLearn aborts without it
@@ -21,15 +21,9 @@ def versions() -> dict[str, str]:
 
 
 def time_of(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
-    began = time.perf_counter()
+    began = clock()
     work(*arguments, **options)
-    return time.perf_counter() - began
-
-
-def step_time(run: Callable[[int], Any], steps: int) -> float:
-    """The time of one step, without loading: the difference of a long run and a short one, at their best."""
-    short, long = (min(time_of(run, count) for _ in range(3)) for count in (1, steps))
-    return (long - short) / (steps - 1)
+    return clock() - began
 
 
 def id_codes(split: Split) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:

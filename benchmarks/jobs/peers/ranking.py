@@ -19,12 +19,12 @@ class Counts(NamedTuple):
     items: np.ndarray  # the id of each of its columns
 
 
-def implicit(split: Split, rank: int, alpha: float, penalty: float) -> dict[str, Any]:
+def implicit(split: Split, rank: int, alpha: float, penalty: float, sweeps: int = 15) -> dict[str, Any]:
     from implicit.als import AlternatingLeastSquares
 
     seen = _counts(split, "user")
     model = AlternatingLeastSquares(
-        rank, penalty, alpha, iterations=15, use_gpu=False, num_threads=CORES, random_state=0
+        rank, penalty, alpha, iterations=sweeps, use_gpu=False, num_threads=CORES, random_state=0
     )
     seconds = time_of(model.fit, seen.matrix, show_progress=False)
     lists = partial(model.recommend, seen.queries, seen.matrix[seen.queries], N=K)
