@@ -110,7 +110,8 @@ class _Estimator(BaseEstimator):
     def _fit(
         self, X: Any, y: Shaped[np.ndarray, " rows"], weights: Weights, kind: type[Regression | Binary]
     ) -> Fitted:
-        model, task = FM() if self.model is None else self.model, kind() if self.task is None else self.task
+        model = FM() if self.model is None else self.model
+        task = kind() if self.task is None else self.task
         check_values(model, None, None, None, None)
         if not isinstance(task, kind):
             raise TypeError(f"task must be jaxfm.{kind.__name__}() for {type(self).__name__}, not {task!r}.")
@@ -149,7 +150,9 @@ class _Estimator(BaseEstimator):
     def _training_rows(
         self, X: Any, y: Any, weights: Any
     ) -> tuple[Any, Shaped[np.ndarray, " rows"], Weights]:
-        X, given, y = self._rows(X, is_training=True), y, column_or_1d(y, warn=True)
+        X = self._rows(X, is_training=True)
+        given = y
+        y = column_or_1d(y, warn=True)
         # Unlike scikit-learn's errors, these name the row. NumPy turns a NaN in a list of text into "nan".
         read_target(given if isinstance(given, list) else y, n_rows(X))
         if weights is not None:
@@ -169,7 +172,8 @@ class _Estimator(BaseEstimator):
         if is_table(X):
             if is_training:
                 names = column_names(X)
-                self.n_features_in_, self.feature_names_in_ = len(names), np.array(names, object)
+                self.n_features_in_ = len(names)
+                self.feature_names_in_ = np.array(names, object)
                 if not all(isinstance(name, str) for name in names):
                     del self.feature_names_in_
             return X
@@ -227,7 +231,9 @@ class FMClassifier(ClassifierMixin, _Estimator):
         check_classification_targets(y)
         if weights is not None and not weights.all():
             counted = np.flatnonzero(weights)
-            X, y, weights = take_rows(X, counted), y[counted], weights[counted]
+            X = take_rows(X, counted)
+            y = y[counted]
+            weights = weights[counted]
         classes = np.unique(y)
         refuse_one_label(tuple(classes.tolist()), "A classifier needs more than one class.")
         if len(classes) == 2:

@@ -34,7 +34,8 @@ def to_arviz(fitted: Fitted, X: Any = None, y: Any = None) -> Any:
     if X is None and y is not None:
         raise ValueError("y needs its rows: pass X too.")
     series = monitored(fitted, X if y is None else separate(X, y)[0], "to_arviz")
-    posterior, coords = {"score": series["predictions"]}, {}
+    posterior = {"score": series["predictions"]}
+    coords = {}
     if "noise" in series:
         posterior["noise_sd"] = series["noise"][..., 0]
     if "cutpoint_gaps" in series:

@@ -42,9 +42,13 @@ class GibbsKernel(MCMCKernel):
     `jit_model_args` must stay off.
 
     Example:
-        kernel = GibbsKernel(model=FM(8), task=Regression(), n_features=n, fields=fields)
-        mcmc = MCMC(kernel, num_warmup=50, num_samples=200)
-        mcmc.run(jax.random.key(0), rows, y)
+        >>> from numpyro.infer import MCMC
+        >>> from jaxfm import Regression
+        >>> kernel = GibbsKernel(model=FM(2), task=Regression(), n_features=3)
+        >>> mcmc = MCMC(kernel, num_warmup=10, num_samples=20, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), np.eye(3), np.array([0.5, -1.0, 0.5]))
+        >>> mcmc.get_samples()["factors"].shape
+        (20, 3, 2)
     """
 
     def __init__(
@@ -55,7 +59,8 @@ class GibbsKernel(MCMCKernel):
         check_likelihood(task)
         if task == Binary("logit"):
             raise ValueError("GibbsKernel needs the probit link. For logit, run NUTS on jaxfm.bayes.model.")
-        self._model, self._task = model, Binary("probit") if isinstance(task, Binary) else task
+        self._model = model
+        self._task = Binary("probit") if isinstance(task, Binary) else task
         self._fields = checked_fields(n_features, fields)
         check_side(side, self._fields)
         self._side = side
@@ -81,9 +86,8 @@ class GibbsKernel(MCMCKernel):
         with jax.ensure_compile_time_eval():  # parallel chains call this under a trace
             self._run = gibbs.Gibbs(thin=1).prepare(self._problem(*model_args, **model_kwargs))
             self._first = self._run.init()
-        state = jax.jit(_for_each_chain(partial(self._state, self._first, jnp.zeros((), "f4")), rng_key))(
-            rng_key
-        )
+        first_state = partial(self._state, self._first, jnp.zeros((), "f4"))
+        state = jax.jit(_for_each_chain(first_state, rng_key))(rng_key)
         # The first sweeps are not exact, so a short warm-up must not let them through.
         for _ in range(num_warmup, gibbs.START_SWEEPS):
             state = self.sample(state, model_args, model_kwargs)
@@ -111,35 +115,24 @@ class GibbsKernel(MCMCKernel):
         y: Float[ArrayLike, " rows"],
         weights: Float[ArrayLike, " rows"] | None = None,
     ) -> Problem:
-        fields, task = self._fields, self._task
-        matrix = (
-            to_csr(rows, len(fields)) if isinstance(rows, Rows) else csr_array(np.asarray(rows, np.float32))
-        )
-        target = np.asarray(checked_target(y, task, matrix.shape[:1]), np.float64)
-        weight = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
-        if matrix.shape[1] != len(fields) or not (
-            np.isfinite(matrix.data).all() and np.isfinite(target).all()
-        ):
+        fields = self._fields
+        if isinstance(rows, Rows):
+            matrix = to_csr(rows, len(fields))
+        else:
+            matrix = csr_array(np.asarray(rows, np.float32))
+        target = np.asarray(checked_target(y, self._task, matrix.shape[:1]), np.float64)
+        is_finite = np.isfinite(matrix.data).all() and np.isfinite(target).all()
+        if matrix.shape[1] != len(fields) or not is_finite:
             raise ValueError(f"rows must have {len(fields)} features, and rows and y must be finite.")
-        if (
-            weight.shape != target.shape
-            or not ((weight >= 0) & np.isfinite(weight)).all()
-            or not weight.any()
-        ):
+        weight = np.ones(len(target)) if weights is None else np.asarray(weights, np.float64)
+        is_usable = ((weight >= 0) & np.isfinite(weight)).all() and weight.any()
+        if weight.shape != target.shape or not is_usable:
             raise ValueError("weights must be one number from 0 for each row, and not all 0.")
-        names, noisy = tuple(map(str, range(fields.max() + 1))), noise_field_numbers(task, fields)
+        names = tuple(map(str, range(fields.max() + 1)))
+        noisy = noise_field_numbers(self._task, fields)
         counted = np.flatnonzero(weight)
-        problem = Problem(
-            self._model,
-            task,
-            matrix[counted],
-            target[counted],
-            weight[counted],
-            fields,
-            names,
-            noisy,
-            self._side,
-        )
+        matrix, target, weight = matrix[counted], target[counted], weight[counted]
+        problem = Problem(self._model, self._task, matrix, target, weight, fields, names, noisy, self._side)
         if noisy:
             problem.check_noise_fields(problem.one_hot_fields())
         return problem

@@ -31,7 +31,8 @@ def as_known(ids: pa.ChunkedArray, known: pa.Array) -> pa.ChunkedArray:
     """Respell each id that is unknown as written, but is a known one or a gap written another way."""
     if not is_text(ids):
         return ids
-    distinct, known = pc.unique(ids), known.cast(ids.type)
+    distinct = pc.unique(ids)
+    known = known.cast(ids.type)
     is_known = pc.is_in(distinct, known)
     if pc.all(is_known).as_py():
         return ids

@@ -20,7 +20,8 @@ def with_counts(
 
     A number without a column goes to each column of its kind that has no declaration.
     """
-    declared, names = dict(kinds), features.column_names
+    declared = dict(kinds)
+    names = features.column_names
     for setting, own in counts.items():
         for name in filter(None, own):
             declared[name] = replace(declared.get(name, _plain(setting)), **{setting: own[name]})  # type: ignore[arg-type]

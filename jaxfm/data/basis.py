@@ -39,7 +39,8 @@ def fit_basis(matrix: csr_array) -> Basis:
     chunks = [matrix[first : first + _CHUNK] for first in range(0, n_rows, _CHUNK)]
 
     def times_covariance(vectors: Float[np.ndarray, "columns n"]) -> Float[np.ndarray, "columns n"]:
-        basis, total = Basis(vectors, mean @ vectors), np.zeros_like(vectors)
+        basis = Basis(vectors, mean @ vectors)
+        total = np.zeros_like(vectors)
         for chunk in chunks:
             components = basis.apply(chunk)
             total += chunk.T @ components

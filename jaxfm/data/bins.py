@@ -13,7 +13,8 @@ def fit_edges(
     given = ~np.isnan(amounts)
     values, which = np.unique(amounts[given], return_inverse=True)
     cuts = _cuts(np.bincount(which, None if weights is None else weights[given]), bins)
-    below, above = values[cuts], values[cuts + 1]
+    below = values[cuts]
+    above = values[cuts + 1]
     return np.maximum(below / 2 + above / 2, np.nextafter(below, np.inf))
 
 

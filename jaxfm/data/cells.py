@@ -97,7 +97,8 @@ def read_tokens(
     else:
         lists = _as_lists(cells, separator, name)
         rows = np.repeat(np.arange(len(lists)), to_numpy(pc.list_value_length(lists)))
-        tokens, values = lists.flatten(), np.ones(len(rows))
+        tokens = lists.flatten()
+        values = np.ones(len(rows))
         if pa.types.is_struct(tokens.type) and tokens.type.num_fields == 2:
             tokens, amounts = tokens.flatten()
             values = to_numpy(amounts.cast(pa.float64(), safe=False))

@@ -150,7 +150,8 @@ def is_by_column(categorical: Any, columns: Columns) -> bool:
 def identity(n_features: int, fields: Any = None) -> Encoder:
     """The encoder of a matrix whose columns are the features as they are."""
     if fields is None:
-        numbers, names = np.zeros(n_features, np.int32), ("columns",)
+        numbers = np.zeros(n_features, np.int32)
+        names = ("columns",)
         return Encoder(plain_code(n_features), numbers, names, np.ones(n_features, bool))
     labels = field_labels(fields, n_features)
     return Encoder(plain_code(n_features), *number_fields(labels), np.ones(n_features, bool))

@@ -48,7 +48,8 @@ def infer_fields(matrix: csr_array, weights: Weights, column_numbers: Int[np.nda
     n_rows, width = matrix.shape
     entry_weights = None if weights is None else np.repeat(weights, np.diff(matrix.indptr))
     counts = np.bincount(matrix.indices, entry_weights, width)
-    covered, used = np.append(0, np.cumsum(counts)), np.append(0, np.cumsum(counts > 0))
+    covered = np.append(0, np.cumsum(counts))
+    used = np.append(0, np.cumsum(counts > 0))
     half = (n_rows if weights is None else weights.sum()) / 2
     starts, ends = _exclusive_runs(matrix)
     coverage = covered[ends] - covered[starts]

@@ -12,7 +12,8 @@ from jaxfm.data.encoder import Encoder
 from jaxfm.data.rows import at_rows, keep_entries
 from jaxfm.data.table import match_names
 
-_SEARCHED_ROWS, _PAIRS = 2**16, 2**11
+_SEARCHED_ROWS = 2**16
+_PAIRS = 2**11
 _AGREEMENT = 0.99  # beyond chance; a few rows may be wrong or out of date
 _LUCK = 1e-3
 
@@ -25,7 +26,8 @@ class Lookups(NamedTuple):
 
     def including(self, encoder: Encoder, rows: csr_array) -> "Lookups":
         """With the ids of these rows that are not here yet."""
-        matrix, column_of = self.matrix, columns_of(encoder)
+        matrix = self.matrix
+        column_of = columns_of(encoder)
         rows = csr_array((rows.data, rows.indices, rows.indptr), (rows.shape[0], len(column_of)))
         for owner, determined in self.columns.items():
             last = _last_rows(rows, column_of, owner)[: encoder.n_features]
@@ -36,7 +38,8 @@ class Lookups(NamedTuple):
         return self._replace(matrix=matrix)
 
     def renumbered(self, positions: Int[np.ndarray, " old"], encoder: Encoder) -> "Lookups":
-        n, old = encoder.n_features, self.matrix
+        n = encoder.n_features
+        old = self.matrix
         moved = csr_array(
             (old.data, positions[old.indices], old.indptr), (old.shape[0], n + encoder.n_fields)
         )
@@ -51,21 +54,16 @@ def find_lookups(encoder: Encoder, matrix: csr_array, apart: Sequence[Hashable] 
     owners = [at for at, kind in enumerate(encoder.kinds.values()) if isinstance(kind, Id)]
     if not owners or len(encoder.kinds) < 2:
         return None
-    rng, column_of = np.random.default_rng(0), columns_of(encoder)
-    some = (
-        matrix
-        if matrix.shape[0] <= _SEARCHED_ROWS
-        else matrix[np.sort(rng.choice(matrix.shape[0], _SEARCHED_ROWS, False))]
-    )
-    cells = (
-        np.repeat(np.arange(some.shape[0]), np.diff(some.indptr)) * len(encoder.kinds)
-        + column_of[some.indices]
-    )
+    rng = np.random.default_rng(0)
+    column_of = columns_of(encoder)
+    some = matrix
+    if matrix.shape[0] > _SEARCHED_ROWS:
+        some = matrix[np.sort(rng.choice(matrix.shape[0], _SEARCHED_ROWS, False))]
+    height = some.shape[0]
+    cells = np.repeat(np.arange(height), np.diff(some.indptr)) * len(names) + column_of[some.indices]
     # A number that is the same for equal cells.
-    marks = np.bincount(
-        cells, some.data * rng.random(len(column_of))[some.indices], some.shape[0] * len(encoder.kinds)
-    )
-    marks = marks.reshape(some.shape[0], -1)
+    marks = np.bincount(cells, some.data * rng.random(len(column_of))[some.indices], height * len(names))
+    marks = marks.reshape(height, -1)
     found = {
         owner: tuple(np.flatnonzero(is_open & _is_determined(marks, owner, rng)).tolist()) for owner in owners
     }
@@ -94,9 +92,8 @@ def _is_determined(
         return np.zeros(marks.shape[1], bool)
     pairs = pairs[:: len(pairs) // _PAIRS + 1]
     same = (marks[order[pairs]] == marks[order[pairs + 1]]).mean(0)
-    chance = (
-        marks[rng.integers(len(marks), size=_PAIRS)] == marks[rng.integers(len(marks), size=_PAIRS)]
-    ).mean(0)
+    one, other = (rng.integers(len(marks), size=_PAIRS) for _ in range(2))
+    chance = (marks[one] == marks[other]).mean(0)
     is_other = np.arange(marks.shape[1]) != owner
     return is_other & (same - chance >= _AGREEMENT * (1 - chance)) & (chance ** len(pairs) < _LUCK)
 
@@ -104,6 +101,7 @@ def _is_determined(
 def _last_rows(
     rows: csr_array, column_of: Int[np.ndarray, " width"], owner: int
 ) -> Int[np.ndarray, " width"]:
-    entries, last = np.flatnonzero((column_of == owner)[rows.indices]), np.full(len(column_of), -1)
+    entries = np.flatnonzero((column_of == owner)[rows.indices])
+    last = np.full(len(column_of), -1)
     last[rows.indices[entries]] = entries
     return np.where(last < 0, -1, rows.indptr.searchsorted(last, side="right") - 1)

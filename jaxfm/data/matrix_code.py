@@ -19,7 +19,8 @@ from jaxfm.data.table import as_dense
 from jaxfm.data.vocabulary import UNSEEN, distinct, find_sorted
 
 # A matrix is compacted when it is wider than this and uses less than this share of its columns.
-_WIDE, _USED_SHARE = 2**20, 1 / 8
+_WIDE = 2**20
+_USED_SHARE = 1 / 8
 # Entries scaled at a time; each gathers six float64 numbers.
 _CHUNK = 2**16
 
@@ -162,7 +163,8 @@ def is_almost_empty(width: int, used: int) -> bool:
 
 def fit_matrix(matrix: csr_array, kind: Number, weights: Weights) -> tuple[MatrixCode, csr_array]:
     """The code, and the matrix cut down to the columns that have a feature."""
-    width, kept = matrix.shape[1], None
+    width = matrix.shape[1]
+    kept = None
     if width > _WIDE and is_almost_empty(width, len(distinct(matrix.indices))):
         kept = distinct(matrix.indices).astype(np.int64) if matrix.nnz else np.zeros(1, np.int64)
         positions = kept.searchsorted(matrix.indices)
@@ -172,7 +174,8 @@ def fit_matrix(matrix: csr_array, kind: Number, weights: Weights) -> tuple[Matri
     scaled = distinct(matrix.indices[~missing & (matrix.data != 1) & bool(kind.scale)]).astype(np.int64)
     scalings = _fit_scalings(matrix[:, scaled], kind, weights) if len(scaled) else plain_code(0).scalings
     if kept is not None:
-        with_gaps, scaled = kept[with_gaps], kept[scaled]
+        with_gaps = kept[with_gaps]
+        scaled = kept[scaled]
     return MatrixCode(kind, width, kept, with_gaps, scaled, scalings), matrix
 
 
@@ -191,7 +194,8 @@ def _fit_scalings(matrix: csr_array, kind: Number, weights: Weights) -> Float[np
         entry_weights = None if entry_weights is None else entry_weights[entries]
         scalings[~full] = fit_sparse_scalings(by_column.data[entries], renumbered, entry_weights, kind.scale)
     for j in np.flatnonzero(full):
-        amounts, stored = np.zeros(n_rows), slice(*by_column.indptr[j : j + 2])
+        amounts = np.zeros(n_rows)
+        stored = slice(*by_column.indptr[j : j + 2])
         amounts[by_column.indices[stored]] = by_column.data[stored]
         scalings[j] = fit_scaling(amounts, weights, kind.scale)
     return scalings

@@ -22,7 +22,8 @@ class Rows(NamedTuple):
 
 def to_csr(rows: Rows, n_features: int | None = None) -> csr_array:
     """Rows as a float32 matrix, without the padding and with repeated features summed."""
-    index, value = np.asarray(rows.index), np.asarray(rows.value)
+    index = np.asarray(rows.index)
+    value = np.asarray(rows.value)
     if index.ndim != 2 or index.shape != value.shape:
         raise ValueError(
             f"Rows needs index and value of one shape [rows, width], not {index.shape} and {value.shape}."
@@ -54,8 +55,10 @@ def from_csr(matrix: csr_array) -> Rows:
         raise ValueError(f"Column {matrix.indices.max()} does not fit in int32; use jaxfm.encode.")
     lengths = np.diff(matrix.indptr)
     stored = np.arange(lengths.max(initial=1)) < lengths[:, None]
-    index, value = np.zeros(stored.shape, np.int32), np.zeros(stored.shape, np.float32)
-    index[stored], value[stored] = matrix.indices, matrix.data
+    index = np.zeros(stored.shape, np.int32)
+    value = np.zeros(stored.shape, np.float32)
+    index[stored] = matrix.indices
+    value[stored] = matrix.data
     return Rows(jax.device_put(index), jax.device_put(value))
 
 

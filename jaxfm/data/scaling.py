@@ -16,7 +16,9 @@ _OUTLIER = 40.1
 # The root mean square of a sparse column's non-zeros over their geometric mean.
 _HEAVY_SPARSE_TAIL = 3.0
 # Where scaled values are clipped: beyond the training range by this factor, and no sooner than these.
-_HEADROOM, _LEAST_LIMIT, _SPARSE_LIMIT = 1.5, 6.0, 12.0
+_HEADROOM = 1.5
+_LEAST_LIMIT = 6.0
+_SPARSE_LIMIT = 12.0
 
 
 class Scaling(NamedTuple):
@@ -108,7 +110,8 @@ def _fit_shape(amounts: Float[np.ndarray, " rows"], weights: Weights, may_compre
     """Linear for an ordinary column. With one heavy tail, the logarithm starts from the other end."""
     low, median, high = _quantiles(amounts, weights, 0.01, 0.5, 0.99)
     spread = _spread(amounts, weights, median)
-    heavy_below, heavy_above = median - low > _HEAVY_TAIL * spread, high - median > _HEAVY_TAIL * spread
+    heavy_below = median - low > _HEAVY_TAIL * spread
+    heavy_above = high - median > _HEAVY_TAIL * spread
     if not (may_compress and (heavy_below or heavy_above)):
         return Scaling(origin=median, unit=spread)
     if heavy_below and heavy_above:

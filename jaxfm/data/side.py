@@ -98,10 +98,13 @@ class SideCode:
 
         History often explains what attributes would, so an id with attributes alone needs this to profit.
         """
-        has, covariance = known[self.group_of], self.covariance.astype(np.float64)
-        mapping, left = np.eye(len(has))[has], covariance * np.outer(~has, ~has)
+        has = known[self.group_of]
+        covariance = self.covariance.astype(np.float64)
+        mapping = np.eye(len(has))[has]
+        left = covariance * np.outer(~has, ~has)
         if has.any() and left.any():
-            across, variance = covariance[has][:, ~has], covariance.diagonal()[has] + 1e-12
+            across = covariance[has][:, ~has]
+            variance = covariance.diagonal()[has] + 1e-12
             group = np.unique(self.group_of[has], return_inverse=True)[1]
             # James and Stein's shrinkage: by chance alone, any component explains 1 / n of the others.
             explained = np.bincount(group, (across**2).sum(1) / variance) / np.bincount(group)
@@ -123,8 +126,10 @@ class SideCode:
 
     def spread_out(self, positions: Ids, size: int) -> "SideCode":
         """The code of a longer vocabulary, in which the present ids are at `positions`."""
-        is_late, has_attributes = np.ones(size, bool), np.zeros(size, bool)
-        is_late[positions], has_attributes[positions] = self.is_late, self.has_attributes
+        is_late = np.ones(size, bool)
+        has_attributes = np.zeros(size, bool)
+        is_late[positions] = self.is_late
+        has_attributes[positions] = self.has_attributes
         groups = tuple(
             replace(group, late=at_rows(group.late, positions, size), trained=None) for group in self.groups
         )
@@ -143,7 +148,8 @@ class SideCode:
         ids, rows = np.sort(ids[rows]), rows[np.argsort(ids[rows])]
         is_given = np.zeros(len(self.is_late), bool)
         is_given[ids] = True
-        groups, is_news = list(self.groups), ~self.has_attributes[ids]
+        groups = list(self.groups)
+        is_news = ~self.has_attributes[ids]
         for at, group in enumerate(groups):
             if not group.is_history:
                 given = plain_design(group.codes, table)[rows]
@@ -155,7 +161,8 @@ class SideCode:
 
     def with_history(self, code: LabelCode, X: Any) -> tuple["SideCode", Ids]:
         """Add new rows to the history of late ids. Also returns the ids for which they are news."""
-        groups, is_news = list(self.groups), np.zeros(len(self.is_late), bool)
+        groups = list(self.groups)
+        is_news = np.zeros(len(self.is_late), bool)
         for at, group in enumerate(groups):
             if group.is_history:
                 late = group.late.maximum(_only(_pairs(code, group.codes, X), self.is_late))
@@ -169,7 +176,8 @@ class SideCode:
         )
 
     def _trained_components(self, ids: Ids) -> Float[np.ndarray, "ids components"]:
-        z, ends = np.zeros((len(ids), len(self.group_of)), "f4"), np.cumsum(np.bincount(self.group_of))
+        z = np.zeros((len(ids), len(self.group_of)), "f4")
+        ends = np.cumsum(np.bincount(self.group_of))
         for group, end in zip(self.groups, ends, strict=True):
             if group.trained is None:
                 raise ValueError("A loaded or updated encoder lacks the attributes of its training ids.")
@@ -181,7 +189,8 @@ class SideCode:
 
 def by_pattern(known: Bool[np.ndarray, "ids groups"]) -> list[tuple[Bool[np.ndarray, " groups"], Ids]]:
     """Each distinct row of `known`, and where it occurs."""
-    found, left = [], np.arange(len(known))
+    found = []
+    left = np.arange(len(known))
     while len(left):
         is_same = (known[left] == known[left[0]]).all(1)
         found.append((known[left[0]], left[is_same]))
@@ -224,7 +233,9 @@ def fit_side(
     code = codes[column]
     assert isinstance(code, LabelCode)
     counts = np.bincount(code.entries(X[code.name]).feature, weights, code.size)
-    is_late, has_attributes, groups = counts == 0, np.zeros(code.size, bool), []
+    is_late = counts == 0
+    has_attributes = np.zeros(code.size, bool)
+    groups = []
 
     def add(members: tuple[ColumnCode, ...], features: csr_array, is_history: bool) -> None:
         trained = _only(features, ~is_late)
@@ -237,7 +248,8 @@ def fit_side(
 
     if side:
         ids = _side_ids(code, side)
-        has_attributes[ids], order = True, np.argsort(ids)
+        has_attributes[ids] = True
+        order = np.argsort(ids)
         if is_late[ids].all():
             raise ValueError(
                 f"The side table of {code.name!r} has none of that column's ids: it has "
@@ -261,8 +273,10 @@ def fit_side(
 
 
 def _with_moments(side: SideCode, counts: Float[np.ndarray, " ids"]) -> SideCode:
-    share, size = np.sqrt(counts) / np.sqrt(counts).sum(), len(side.group_of)
-    typical, second = np.zeros(size), np.zeros((size, size))
+    share = np.sqrt(counts) / np.sqrt(counts).sum()
+    size = len(side.group_of)
+    typical = np.zeros(size)
+    second = np.zeros((size, size))
     for ids in np.array_split(np.arange(len(share)), len(share) // _CHUNK + 1):
         root = np.sqrt(share[ids]).astype(np.float32)
         z = side._trained_components(ids) * root[:, None]
@@ -286,7 +300,8 @@ def _attribute_codes(
 
 
 def _side_ids(code: LabelCode, table: Table) -> Ids:
-    name, ids = code.name, code.labels.find(table[code.name])
+    name = code.name
+    ids = code.labels.find(table[code.name])
     if (is_repeated := np.bincount(ids)[ids] > 1).any():
         raise ValueError(
             f"The side table of {name!r} has the id {table[name][is_repeated.argmax()].as_py()!r} more than "

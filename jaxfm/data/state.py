@@ -63,7 +63,8 @@ def unpack(meta: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Parts:
             _require(len({str(column.name) for column in code}) == len(code), "column names repeat")
             _require(all(column.size for column in code), "a column has no features")
             size = sum(column.size for column in code)
-        fields, seen = _array(arrays, "fields", np.int32), _array(arrays, "seen", np.uint8)
+        fields = _array(arrays, "fields", np.int32)
+        seen = _array(arrays, "seen", np.uint8)
         names = tuple(_typed(name, str) for name in _typed(meta["field_names"], list))
         _require(len(fields) == len(seen) == size > 0, "the number of features is inconsistent")
         _require(fields.min() >= 0 and fields.max() == len(names) - 1, "fields do not match their names")
@@ -99,38 +100,38 @@ def _pack_side(side: SideCode, arrays: Arrays, i: str) -> dict[str, Any]:
 def _unpack_side(
     settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str, code: Code
 ) -> SideCode:
-    column, groups = _typed(settings["column"], int), []
+    column = _typed(settings["column"], int)
     _require(isinstance(code, tuple) and 0 <= column < len(code), f"{i} belongs to no column")
-    owner = _typed(_typed(code, tuple)[column], LabelCode)
-    for g, group in enumerate(settings["groups"]):
-        codes = tuple(_unpack_column(each, arrays, f"{i}.{g}.{c}") for c, each in enumerate(group["columns"]))
-        width = sum(each.size for each in codes)
-        parts = (("values", np.float32), ("features", np.int32), ("starts", np.int64))
-        late = csr_array(
-            tuple(_array(arrays, f"{i}.{g}.{name}", kind) for name, kind in parts), (owner.size, width)
-        )
-        late.check_format()
-        centre = _array(arrays, f"{i}.{g}.centre", np.float32)
-        projection = _array(arrays, f"{i}.{g}.projection", np.float32, ndim=2)
-        _require(projection.shape == (width, len(centre)), f"{i}.{g}.projection has the wrong shape")
-        groups.append(Group(codes, _typed(group["is_history"], bool), Basis(projection, centre), late))
-    typical, covariance = (
-        _array(arrays, f"{i}.typical", np.float32),
-        _array(arrays, f"{i}.covariance", np.float32, 2),
+    n_ids = _typed(_typed(code, tuple)[column], LabelCode).size
+    groups = tuple(
+        _unpack_group(group, arrays, f"{i}.{g}", n_ids) for g, group in enumerate(settings["groups"])
     )
-    is_late, has_attributes = (
-        _array(arrays, f"{i}.{name}", np.uint8) > 0 for name in ("is_late", "has_attributes")
-    )
+    typical = _array(arrays, f"{i}.typical", np.float32)
+    covariance = _array(arrays, f"{i}.covariance", np.float32, ndim=2)
+    is_late = _array(arrays, f"{i}.is_late", np.uint8) > 0
+    has_attributes = _array(arrays, f"{i}.has_attributes", np.uint8) > 0
     size = sum(len(group.basis.centre) for group in groups)
-    fits = (
-        typical.shape * 2 == covariance.shape == (size, size)
-        and len(is_late) == len(has_attributes) == owner.size
+    shapes = typical.shape, covariance.shape, len(is_late), len(has_attributes)
+    _require(
+        size and shapes == ((size,), (size, size), n_ids, n_ids), f"the arrays of {i} do not fit together"
     )
-    _require(fits and size, f"the arrays of {i} do not fit together")
     sample_size = _typed(settings["sample_size"], float)
     floats = [typical, covariance, *(part for group in groups for part in (*group.basis, group.late.data))]
     _require(sample_size > 0 and all(np.isfinite(part).all() for part in floats), f"{i} is out of range")
-    return SideCode(column, tuple(groups), typical, covariance, sample_size, is_late, has_attributes)
+    return SideCode(column, groups, typical, covariance, sample_size, is_late, has_attributes)
+
+
+def _unpack_group(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str, n_ids: int) -> Group:
+    codes = tuple(_unpack_column(each, arrays, f"{i}.{c}") for c, each in enumerate(settings["columns"]))
+    width = sum(each.size for each in codes)
+    values = _array(arrays, f"{i}.values", np.float32)
+    features = _array(arrays, f"{i}.features", np.int32)
+    late = csr_array((values, features, _array(arrays, f"{i}.starts", np.int64)), (n_ids, width))
+    late.check_format()
+    centre = _array(arrays, f"{i}.centre", np.float32)
+    projection = _array(arrays, f"{i}.projection", np.float32, ndim=2)
+    _require(projection.shape == (width, len(centre)), f"{i}.projection has the wrong shape")
+    return Group(codes, _typed(settings["is_history"], bool), Basis(projection, centre), late)
 
 
 def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
@@ -145,13 +146,8 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
         return settings | {"kind": "id", "buckets": column.kind.buckets}
     if isinstance(column, BinCode):
         arrays[f"{i}.edges"] = column.edges
-        kind = column.kind
-        return settings | {
-            "kind": "number",
-            "scale": kind.scale,
-            "bins": kind.bins,
-            "measure": column.measure,
-        }
+        settings |= {"kind": "number", "scale": column.kind.scale, "bins": column.kind.bins}
+        return settings | {"measure": column.measure}
     if isinstance(column, NumberCode):
         settings |= {"kind": "number", "scale": column.kind.scale, "has_non_zeros": column.has_non_zeros}
         settings["measure"] = column.measure
@@ -162,7 +158,8 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
     else:
         settings |= {"kind": "id", "all_distinct": column.all_distinct, "min_count": column.kind.min_count}
         settings |= {"has_rare": column.has_rare, "rare_share": column.rare_share}
-    settings["is_text"], words = column.is_text, column.labels.words
+    settings["is_text"] = column.is_text
+    words = column.labels.words
     arrays[f"{i}.integers"] = column.labels.integers
     arrays[f"{i}.words"] = np.frombuffer("".join(words.to_pylist()).encode(), np.uint8)
     arrays[f"{i}.offsets"] = row_starts(to_numpy(pc.binary_length(words))).astype(np.int64)
@@ -170,7 +167,8 @@ def _pack_column(column: ColumnCode, arrays: Arrays, i: str) -> dict[str, Any]:
 
 
 def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray], i: str) -> ColumnCode:
-    name, has_gaps = _typed(settings["name"], str | int), _typed(settings["has_gaps"], bool)
+    name = _typed(settings["name"], str | int)
+    has_gaps = _typed(settings["has_gaps"], bool)
     if settings["kind"] == "number":
         measure = settings["measure"]
         _require(measure is None or measure in MEASURES, f"{measure!r} is no measure")
@@ -186,7 +184,8 @@ def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
         filled = _array(arrays, f"{i}.filled", np.uint8) > 0
         _require(len(filled) == buckets, f"{i}.filled has the wrong length")
         return BucketCode(name, Id(buckets=buckets), has_gaps, filled)
-    text, offsets = _array(arrays, f"{i}.words", np.uint8), _array(arrays, f"{i}.offsets", np.int64)
+    text = _array(arrays, f"{i}.words", np.uint8)
+    offsets = _array(arrays, f"{i}.offsets", np.int64)
     _require(len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == len(text), f"{i}.offsets is wrong")
     words = pa.Array.from_buffers(TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(text)])
     words.validate(full=True)
@@ -195,15 +194,18 @@ def _unpack_column(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     is_text = _typed(settings.get("is_text", False), bool)
     if settings["kind"] == "tokens":
         return LabelCode(name, Tokens(settings["separator"]), has_gaps, labels, False, is_text)
-    kind, all_distinct = Id(min_count=settings.get("min_count", 1)), _typed(settings["all_distinct"], bool)
-    rare = _typed(settings.get("has_rare", False), bool), _typed(settings.get("rare_share", 0.0), float)
-    return LabelCode(name, kind, has_gaps, labels, all_distinct, is_text, *rare)
+    kind = Id(min_count=settings.get("min_count", 1))
+    all_distinct = _typed(settings["all_distinct"], bool)
+    has_rare = _typed(settings.get("has_rare", False), bool)
+    rare_share = _typed(settings.get("rare_share", 0.0), float)
+    return LabelCode(name, kind, has_gaps, labels, all_distinct, is_text, has_rare, rare_share)
 
 
 def _unpack_matrix(settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> MatrixCode:
     width = _typed(settings["width"], int)
     kept = _ascending(arrays, "kept") if "kept" in arrays else None
-    with_gaps, scaled = _ascending(arrays, "with_gaps"), _ascending(arrays, "scaled")
+    with_gaps = _ascending(arrays, "with_gaps")
+    scaled = _ascending(arrays, "scaled")
     for columns in (with_gaps, scaled) if kept is None else (with_gaps, scaled, kept):
         _require(((columns >= 0) & (columns < width)).all(), "a column is beyond the matrix's width")
     scalings = _scalings(_array(arrays, "scalings", np.float64, ndim=2))

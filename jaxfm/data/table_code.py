@@ -61,9 +61,8 @@ class LabelCode:
         return [f"{self.name}={label}" for label in labels] + extras
 
     def describe(self) -> str:
-        text = f"{type(self.kind).__name__.lower()}, {len(self.labels):,} value" + "s" * (
-            len(self.labels) != 1
-        )
+        plural = "s" * (len(self.labels) != 1)
+        text = f"{type(self.kind).__name__.lower()}, {len(self.labels):,} value{plural}"
         text += f", and rare ones in {self.rare_share:.0%} of the rows" * self.has_rare
         return text + ", different in every row (nothing to learn from)" * self.all_distinct
 
@@ -282,12 +281,12 @@ def fit_column(
     if isinstance(kind, Number):
         cells = parsed(cells, name)
         amounts = read_amounts(cells, name)
+        has_gaps = bool(np.isnan(amounts).any())
         if kind.bins:
-            edges = fit_edges(amounts, weights, kind.bins)
-            return BinCode(name, kind, bool(np.isnan(amounts).any()), edges, measure(cells))
+            return BinCode(name, kind, has_gaps, fit_edges(amounts, weights, kind.bins), measure(cells))
         scaling = fit_scaling(amounts, weights, kind.scale)
         has_non_zeros = bool((np.abs(scaling.apply(amounts)) > 0).any())
-        return NumberCode(name, kind, bool(np.isnan(amounts).any()), scaling, has_non_zeros, measure(cells))
+        return NumberCode(name, kind, has_gaps, scaling, has_non_zeros, measure(cells))
     ids = _labels(cells, kind, name)
     if pa.types.is_floating(cells.type):
         _warn_if_rounded(to_numpy(cells), name)
@@ -296,16 +295,11 @@ def fit_column(
     labels = vocabulary(ids)
     # A Tokens column without a token still needs a feature, or its field would be empty.
     has_gaps = cells.null_count > 0 or len(labels) == 0
+    is_text = ids.type == TEXT
     if isinstance(kind, Tokens):
-        return LabelCode(name, kind, has_gaps, labels, False, ids.type == TEXT)
-    code = LabelCode(
-        name,
-        replace(kind, side=None, history=()),
-        has_gaps,
-        labels,
-        len(labels) == len(cells) > 1,
-        ids.type == TEXT,
-    )
+        return LabelCode(name, kind, has_gaps, labels, False, is_text)
+    all_distinct = len(labels) == len(cells) > 1
+    code = LabelCode(name, replace(kind, side=None, history=()), has_gaps, labels, all_distinct, is_text)
     if kind.min_count > 1:
         code = replace(code, labels=vocabulary(code.common(ids, weights)))
     code = code if named is None else code.including(named)[0]
@@ -354,7 +348,8 @@ def _side_by_side(parts: list[Entries], height: int, width: int) -> csr_array:
         if not ragged:
             places: Any = slice(column, None, len(parts))
         elif part.starts is None:
-            places, free = free, free + 1
+            places = free
+            free = free + 1
         else:
             lengths = np.diff(part.starts)
             places = np.repeat(free - part.starts[:-1], lengths) + np.arange(len(part.feature))

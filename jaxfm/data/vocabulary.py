@@ -102,7 +102,8 @@ def vocabulary(ids: pa.Array) -> Vocabulary:
         return Vocabulary(distinct(to_numpy(ids.drop_null())), pa.nulls(0, TEXT))
     words = pc.unique(ids).drop_null()
     is_integer = pc.match_substring_regex(words, _INTEGER)
-    digits, words = words.filter(is_integer), words.filter(pc.invert(is_integer))
+    digits = words.filter(is_integer)
+    words = words.filter(pc.invert(is_integer))
     try:
         integers = digits.cast(pa.int64())
     except pa.ArrowInvalid:  # Some numbers of 19 digits are beyond int64.

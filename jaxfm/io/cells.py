@@ -52,7 +52,9 @@ class Typist:
 
     def __init__(self, text: Collection[str], decimal: str | None, separator: str) -> None:
         self.types: dict[str, pa.DataType] = dict.fromkeys(text, pa.string())
-        self.mark, self.thousands, self.separator = decimal, decimal is not None, separator
+        self.mark = decimal
+        self.thousands = decimal is not None
+        self.separator = separator
         self.had_missing_words: set[str] = set()
         self.declared = set(text)
         # For each column that began as text, and each type: by how many cells that type leads, and the
@@ -106,7 +108,8 @@ class Typist:
         return pa.table(columns)
 
     def _values(self, name: str, column: pa.DictionaryArray, untyped: pa.DictionaryArray) -> pa.Array:
-        known, distinct = self.types.get(name), untyped.dictionary
+        known = self.types.get(name)
+        distinct = untyped.dictionary
         if distinct.null_count == len(distinct):
             self.had_missing_words |= {name} if len(distinct) else set()
             return pa.nulls(len(distinct), known or pa.float64())
@@ -218,7 +221,8 @@ def _parse_dates(name: str, column: pa.DictionaryArray) -> pa.Array:
         return convert(cells)
     except pa.ArrowInvalid:
         # pyarrow does not say where, so bisect.
-        good, bad = 0, len(cells)
+        good = 0
+        bad = len(cells)
         while bad - good > 1:
             middle = (good + bad) // 2
             try:

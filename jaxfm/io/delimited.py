@@ -59,7 +59,9 @@ def parse_delimited(
     if len(first.cells) > MAX_COLUMNS:
         raise Mistake(f"the row has {len(first.cells):,} cells, and the limit is {MAX_COLUMNS:,}", first.line)
 
-    typist, totals, count = None, _Totals(), 0
+    typist = None
+    totals = _Totals()
+    count = 0
     last = None
     for block in _whole_rows(blocks, separator):
         *above, body = block.text.split("\n", max(first.line - block.line, 0))
@@ -239,7 +241,8 @@ class _Totals:
         self.n_rows = 0
 
     def add(self, table: pa.Table) -> None:
-        self.n_rows, self.last = self.n_rows + len(table), table[-1:]
+        self.n_rows = self.n_rows + len(table)
+        self.last = table[-1:]
         for name, column in zip(table.column_names, table.columns, strict=True):
             if column.type in (pa.int64(), pa.float64()):
                 self.sums[name] += pc.sum(column, min_count=0).as_py()

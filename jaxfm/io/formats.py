@@ -111,8 +111,9 @@ def read(  # type: ignore[misc]
             and any option that settles it.
 
     Example:
-        ratings = jaxfm.io.read("ratings.csv.gz", text=["user", "item"])
-        X, y = jaxfm.io.read("train.libsvm")
+        >>> _ = Path("ratings.csv").write_text("user;stars\\n007;4,5\\n")
+        >>> read("ratings.csv", text=["user"]).to_pylist()
+        [{'user': '007', 'stars': 4.5}]
     """
     if format not in (None, *FORMAT_OF_SUFFIX.values()):
         raise ValueError(f"format must be 'csv', 'parquet', 'libsvm' or 'libffm', not {format!r}")

@@ -10,7 +10,8 @@ from scipy.sparse import coo_array
 
 from jaxfm.io.mistakes import quoted
 
-_MATRIX, _TARGETS = struct.Struct("<IIQII"), struct.Struct("<III")
+_MATRIX = struct.Struct("<IIQII")
+_TARGETS = struct.Struct("<III")
 _MATRIX_SUFFIXES = ".x", ".data", ".xt", ".datat"
 _TARGET_SUFFIXES = ".y", ".target"
 
@@ -28,7 +29,8 @@ def read_matrix(path: Path) -> coo_array:
     (n_entries, n_rows, n_columns), words = _read_words(path, _MATRIX, 2, "matrix")
     _check_length(path, words, n_rows + 2 * n_entries)
     counts: list[int] = []
-    at, view = 0, words.data
+    at = 0
+    view = words.data
     while len(counts) < n_rows and at < len(view):
         counts.append(view[at])
         at += 1 + 2 * view[at]
@@ -38,7 +40,9 @@ def read_matrix(path: Path) -> coo_array:
         )
     lengths = np.array(counts, np.int64)
     entries = np.delete(words, np.cumsum(1 + 2 * lengths) - 1 - 2 * lengths)
-    rows, ids, values = np.repeat(np.arange(n_rows), lengths), entries[::2], entries[1::2].view(np.float32)
+    rows = np.repeat(np.arange(n_rows), lengths)
+    ids = entries[::2]
+    values = entries[1::2].view(np.float32)
     if (is_wrong := (ids >= n_columns) | ~np.isfinite(values)).any():
         raise ValueError(
             f"{path}: row {rows[is_wrong.argmax()]} (counting from 0) has a value that is not finite, "

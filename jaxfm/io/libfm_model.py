@@ -25,8 +25,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 def read_libfm_model(path: str | os.PathLike[str]) -> "FMParams":
     """Read a model that libFM saved, as NumPy arrays. A bias or linear weights that it lacks are zero.
 
-    Example:
-        fitted = jaxfm.from_params(jaxfm.io.read_libfm_model("als.model"))
+    `jaxfm.from_params` makes a `Fitted` of it.
     """
     from jaxfm.models.fm import FMParams  # which imports JAX
 
@@ -82,7 +81,8 @@ def _read_sections(path: Path) -> dict[str, list[list[float]]]:
         if not (words := line.split()):
             continue
         if (text := " ".join(words)) in HEADINGS and text not in sections:
-            heading, sections[text] = text, []
+            heading = text
+            sections[text] = []
             continue
         if not heading:
             raise ValueError(f"{path}, line {number}: {quoted(text)} is not a heading of a libFM model")

@@ -82,7 +82,8 @@ def parse_sparse(blocks: Iterable[Block], has_fields: bool) -> Iterator[Labelled
         )
         if not len(labels):
             continue
-        is_empty, width = False, int(ids.max(initial=-1)) + 1
+        is_empty = False
+        width = int(ids.max(initial=-1)) + 1
         index = np.int32 if max(width, len(ids)) < 2**31 else np.int64
         starts = np.append(0, np.cumsum(lengths)).astype(index)
         X = csr_array((values, ids.astype(index), starts), shape=(len(labels), width))
@@ -117,7 +118,9 @@ def _pieces(block: Block, has_fields: bool) -> list[_Piece]:
     content = b"\n%b\n" % block.text.encode()
     if b"#" in content:
         content = re.sub(rb"#.*", b"", content)
-    text, pieces, start = np.frombuffer(content, np.uint8), [], 0
+    text = np.frombuffer(content, np.uint8)
+    pieces = []
+    start = 0
     try:
         while start < len(content) - 1:
             end = content.index(b"\n", min(start + _PIECE, len(content) - 1))
@@ -130,8 +133,10 @@ def _pieces(block: Block, has_fields: bool) -> list[_Piece]:
 
 def _parse(text: Octets, has_fields: bool) -> _Piece:
     """The rows of text that starts and ends with a newline. Any mistake raises a bare ValueError."""
-    blanks, colons = np.flatnonzero(text <= ord(" ")), np.flatnonzero(text == ord(":"))
-    starts, ends = blanks[:-1] + 1, blanks[1:]
+    blanks = np.flatnonzero(text <= ord(" "))
+    colons = np.flatnonzero(text == ord(":"))
+    starts = blanks[:-1] + 1
+    ends = blanks[1:]
     if not (is_word := ends > starts).all():
         starts, ends = starts[is_word], ends[is_word]
     # The first word of each line, and then the number of words.
@@ -139,7 +144,8 @@ def _parse(text: Octets, has_fields: bool) -> _Piece:
     firsts = firsts[np.diff(firsts, prepend=-1) > 0]
     firsts, lengths = firsts[:-1], np.diff(firsts) - 1
     labels = _numbers(text, starts[firsts], ends[firsts], np.float64)
-    is_entry, qid = np.ones(len(starts), bool), None
+    is_entry = np.ones(len(starts), bool)
+    qid = None
     is_entry[firsts] = False
 
     grouped = np.flatnonzero(lengths)

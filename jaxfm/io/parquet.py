@@ -19,7 +19,8 @@ def parquet_tables(path: Path, rows: int | None) -> Iterator[pa.Table]:
             parquet = pq.ParquetFile(
                 file, buffer_size=2**16 if rows else 0, pre_buffer=False, page_checksum_verification=True
             )
-            claimed, count = parquet.metadata.num_rows, 0
+            claimed = parquet.metadata.num_rows
+            count = 0
             for table in _batches(parquet, rows) if rows and claimed else [_whole(parquet)]:
                 table.validate(full=True)
                 if repeated := [name for name, times in Counter(table.column_names).items() if times > 1]:

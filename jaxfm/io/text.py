@@ -24,7 +24,8 @@ class Block(NamedTuple):
 
 def text_blocks(path: Path, encoding: str, skip: int, size: int) -> Generator[Block, None, None]:
     """About `size` characters at a time, with every line end as \\n and accents in composed form."""
-    line, is_blank = skip + 1, True
+    line = skip + 1
+    is_blank = True
     try:
         with _open(path, encoding) as file:
             for number, text in zip(range(1, line), _lines(file), strict=False):
@@ -58,7 +59,9 @@ def joined(blocks: Sequence[Block]) -> Block:
 
 def peek(blocks: Iterable[Block]) -> tuple[Block, Iterator[Block]]:
     """The first blocks as one of at least `HEAD` characters, and all the blocks again."""
-    rest, first, size = iter(blocks), [], 0
+    rest = iter(blocks)
+    first = []
+    size = 0
     for block in rest:
         first.append(block)
         if (size := size + len(block.text)) >= HEAD:

@@ -40,11 +40,15 @@ def joined(parts: Sequence[Part]) -> Part:
 
 def gathered(parts: Iterable[Part], n_rows: int) -> Iterator[Part]:
     """Neighbours joined until they have this many rows."""
-    waiting, count = [], 0
+    waiting = []
+    count = 0
     for part in parts:
         waiting.append(part)
-        if (count := count + len(part.weight)) >= n_rows:
-            part, waiting, count = joined(waiting), [], 0
+        count += len(part.weight)
+        if count >= n_rows:
+            part = joined(waiting)
+            waiting = []
+            count = 0
             yield part
     if waiting:
         yield joined(waiting)
@@ -65,7 +69,6 @@ def parts_in(path: Path) -> Iterator[Part]:
             X, target, weight = pickle.load(file)
             if isinstance(X, tuple):
                 values, columns, starts, shape = X
-                X = csr_array(
-                    (np.ones(len(columns), "f4") if values is None else values, columns, starts), shape
-                )
+                values = np.ones(len(columns), "f4") if values is None else values
+                X = csr_array((values, columns, starts), shape)
             yield Part(X, target, weight)

@@ -1,5 +1,6 @@
 """Rows that need not fit in memory, as an encoder and shuffled shards. The source is read once."""
 
+import math
 import re
 import tempfile
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
@@ -29,7 +30,8 @@ from jaxfm.workflow.spill import Part, append, gathered, joined, parts_in
 SAMPLE_ROWS = 2**16
 MOST_LABELS = 129
 # Rows worked on at a time. A table needs more, as each look-up hashes a column's vocabulary anew.
-MATRIX_ROWS, TABLE_ROWS = 2**12, 2**16
+MATRIX_ROWS = 2**12
+TABLE_ROWS = 2**16
 
 
 @contextmanager
@@ -72,7 +74,8 @@ class Spool:
         self.target_name: Hashable | None = None
         self.given_fields: Any = None  # those of a libffm file
         self.range: tuple[float, float] | None = None
-        self._path, self._census = folder / "rows", MatrixCensus()
+        self._path = folder / "rows"
+        self._census = MatrixCensus()
         by_column = is_by_column(categorical, columns)
         with closing(prefetched(X.in_one_pass() if isinstance(X, Stream) else X)) as chunks:
             for part in self._read(chunks, y, weights, by_column):
@@ -106,15 +109,19 @@ class Spool:
 
     def shards(self, rows_per_shard: int) -> Generator[Part]:
         """Every row once, in shards of at most this many that differ by at most one row in size."""
-        count, rng = -(-self.n_rows // rows_per_shard), np.random.default_rng(1)
+        count = math.ceil(self.n_rows / rows_per_shard)
+        rng = np.random.default_rng(1)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
-            paths, deck = [Path(folder, str(number)) for number in range(count)], np.zeros(0, int)
+            paths = [Path(folder, str(number)) for number in range(count)]
+            deck = np.zeros(0, int)
             with closing(self.encoded()) as parts:
                 # Dealing out a shard's worth at a time keeps the pieces from being tiny.
                 for part in gathered(parts, rows_per_shard):
                     size = len(part.weight)
-                    rounds = np.tile(np.arange(count), (-(-max(size - len(deck), 0) // count), 1))
-                    hand, deck = np.split(np.append(deck, rng.permuted(rounds, axis=1)), [size])
+                    # Each round names every shard once, so the shards stay level.
+                    n_rounds = math.ceil(max(size - len(deck), 0) / count)
+                    rounds = rng.permuted(np.tile(np.arange(count), (n_rounds, 1)), axis=1)
+                    hand, deck = np.split(np.append(deck, rounds), [size])
                     hands = np.split(rng.permutation(size), np.cumsum(np.bincount(hand))[:-1])
                     for path, rows in zip(paths, hands, strict=False):
                         if len(rows):
@@ -133,7 +140,8 @@ class Spool:
                 raise TypeError(f"A stream's chunks must be tables or Labelled, not {type(chunk).__name__}.")
             with _renumbering(start.__add__):
                 X, target, self.target_name, weight = counted_rows(chunk, y, weights)
-            first, start = start, start + n_rows(chunk.X if isinstance(chunk, Labelled) else chunk)
+            first = start
+            start += n_rows(chunk.X if isinstance(chunk, Labelled) else chunk)
             if not len(target):
                 continue
             if by_column and not (is_table(X) or issparse(X)):
@@ -167,19 +175,21 @@ class Spool:
         return gathered(parts_in(self._path), self._step)
 
     def _rows_at(self, rising: Int[np.ndarray, " rows"]) -> Part:
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for part in self._parts():
             first, last = rising.searchsorted([start, start + len(part.weight)])
             if last > first:
                 pieces.append(part.take(rising[first:last] - start))
             start += len(part.weight)
         sample = joined(pieces)
-        return (
-            sample._replace(X=stacked_rows([sample.X], self._census.width)) if issparse(sample.X) else sample
-        )
+        if issparse(sample.X):
+            return sample._replace(X=stacked_rows([sample.X], self._census.width))
+        return sample
 
     def _counted(self, sampled: Encoder) -> Encoder:
-        census, start = TableCensus(sampled), 0
+        census = TableCensus(sampled)
+        start = 0
         for part in self._parts():
             with _renumbering(start.__add__):
                 census.add(part.X, part.weight)
@@ -187,7 +197,9 @@ class Spool:
         return census.encoder()
 
     def _encoded(self, part: Part) -> Part:
-        X, target, code = part.X, part.target, self.encoder.code
+        X = part.X
+        target = part.target
+        code = self.encoder.code
         if not isinstance(code, MatrixCode):
             X = design_of_columns(self.encoder, X, range(len(code)), warns=False)
         elif code.kept is not None or len(code.scaled) or not (X.data == 1).all():

@@ -42,17 +42,10 @@ def read_data(flags: Flags, least_width: int) -> Data:
     for part in parts:
         part.X.resize(len(part.y), width if groups is None else len(groups))
     numbers = [0] if groups is None else np.unique(groups).tolist()
-    train, test, *validation = parts
-    data = Data(
-        train,
-        test,
-        validation[0] if validation else None,
-        Number(scale=False),
-        groups,
-        {str(group): group for group in numbers},
-        max(numbers, default=0) + 1,
-        sources,
-    )
+    group_of = {str(group): group for group in numbers}
+    n_groups = max(numbers, default=0) + 1
+    validation = parts[2] if len(parts) > 2 else None
+    data = Data(parts[0], parts[1], validation, Number(scale=False), groups, group_of, n_groups, sources)
     return _with_relations(data, flags.relation) if flags.relation else data
 
 
@@ -64,7 +57,8 @@ def _read_cases(path: Path, task: str, sources: list[Path]) -> Cases:
         X, y = labelled
     else:
         sources += (files := [libfm.find_matrix(path), libfm.find_targets(path)])
-        X, y = libfm.read_matrix(files[0]), libfm.read_targets(files[1])
+        X = libfm.read_matrix(files[0])
+        y = libfm.read_targets(files[1])
         if X.shape[0] != len(y) or not len(y):
             raise ValueError(f"{files[0]} has {X.shape[0]:,} rows, and {files[1]} has {len(y):,} targets")
     return Cases(csr_array(X), (y > 0).astype(np.int64) if task == "c" else y)
@@ -82,14 +76,17 @@ def _with_relations(data: Data, prefixes: list[Path]) -> Data:
     used_groups = np.zeros(len(used), np.int64) if data.fields is None else data.fields[used]
     group_of = {f"group {group}": group for group in np.unique(used_groups).tolist()}
     columns: dict[str, Any] = dict.fromkeys(group_of, Tokens())
-    tables, n_groups = [], data.n_groups
+    tables = []
+    n_groups = data.n_groups
     for cases in (data.train, data.test):
         entries = cases.X.tocoo()
         own = np.zeros(entries.nnz, np.int64) if data.fields is None else data.fields[entries.col]
         tables.append({name: _tokens(entries, own == group) for name, group in group_of.items()})
     for number, prefix in enumerate(prefixes):
-        name, path = f"relation {number}", libfm.find_matrix(prefix)
-        block, lists = libfm.read_matrix(path), [Path(f"{prefix}.{part}") for part in ("train", "test")]
+        name = f"relation {number}"
+        path = libfm.find_matrix(prefix)
+        block = libfm.read_matrix(path)
+        lists = [Path(f"{prefix}.{part}") for part in ("train", "test")]
         for table, rows, cases in zip(tables, lists, (data.train, data.test), strict=True):
             table[name] = _read_block_rows(rows, len(cases.y), block.shape[0])
         meta = Path(f"{prefix}.groups")

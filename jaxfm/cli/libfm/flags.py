@@ -71,7 +71,8 @@ class _Strict(click.Command):
     """Click would let a repeated flag win, and read an unknown one letter by letter."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known, seen = {name for option in self.get_params(ctx) for name in option.opts}, set()
+        known = {name for option in self.get_params(ctx) for name in option.opts}
+        seen = set()
         for flag in (word.partition("=")[0] for word in args if re.match("--?[A-Za-z]", word)):
             if flag not in known:
                 raise click.NoSuchOption(flag)

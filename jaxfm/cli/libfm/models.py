@@ -60,7 +60,8 @@ def save_model(fitted: Fitted, path: Path, flags: Flags) -> None:
     if fitted.is_posterior or not flags.has_text_model:
         jaxfm.save(fitted, path)
         return
-    code, (bias, *tables) = fitted.encoder.code, jaxfm.to_params(fitted)
+    code = fitted.encoder.code
+    (bias, *tables) = jaxfm.to_params(fitted)
     assert isinstance(code, MatrixCode)
     # The encoder drops the unused columns of a very wide matrix.
     whole = [np.zeros((code.width, *table.shape[1:]), np.float32) for table in tables]

@@ -13,7 +13,8 @@ from jaxfm.cli.libfm.flags import Flags
 from jaxfm.solvers.gibbs import START_SWEEPS
 
 _FLAT = 1e-12  # the precision that stands for no prior on the bias
-_LADDER, _FIRST_RUNG = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0), 4
+_LADDER = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_FIRST_RUNG = 4
 _descent = cache(optax.sgd)  # an optimiser that is made again is compiled again
 
 
@@ -51,7 +52,8 @@ def choose_penalty(loss_of: Callable[[L2], float]) -> L2:
     def penalty(rungs: tuple[int, int]) -> L2:
         return L2(0.0, _LADDER[rungs[0]], _LADDER[rungs[1]], per_row=True)
 
-    loss, best = cache(lambda rungs: loss_of(penalty(rungs))), (_FIRST_RUNG, _FIRST_RUNG)
+    loss = cache(lambda rungs: loss_of(penalty(rungs)))
+    best = (_FIRST_RUNG, _FIRST_RUNG)
     for linear, factors in ((-1, -1), (1, 1), (-1, 0), (1, 0), (0, -1), (0, 1)):
         while True:
             near = best[0] + linear, best[1] + factors
@@ -62,7 +64,8 @@ def choose_penalty(loss_of: Callable[[L2], float]) -> L2:
 
 
 def _penalty(flags: Flags, data: Data, field_names: tuple[str, ...]) -> L2:
-    values, count = flags.regular or [0.0], data.n_groups
+    values = flags.regular or [0.0]
+    count = data.n_groups
     if len(values) in (1, 3):
         bias, linear, factors = values * (3 // len(values))
         return L2(bias, linear, factors, flags.is_stochastic)
