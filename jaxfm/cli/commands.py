@@ -144,7 +144,7 @@ def evaluate(
     \b
     Examples:
       jaxfm evaluate model.safetensors test.csv --json
-      jaxfm evaluate ranking.safetensors test.csv --k 20 --exclude seen.csv
+      jaxfm evaluate ranking.safetensors later.csv --k 20 --exclude clicks.csv
     """
     from jaxfm.cli import inputs
 

@@ -54,7 +54,7 @@ def recommend(
     \b
     Examples:
       jaxfm recommend model.safetensors users.csv -k 5 --exclude seen.csv --out lists.csv
-      jaxfm recommend model.safetensors users.csv --item film --candidates showing.csv --seed 1
+      jaxfm recommend model.safetensors users.csv --item item --candidates showing.csv --seed 1
     """
     import numpy as np
 
