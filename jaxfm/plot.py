@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfm.data.table import listing
-from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, normal
+from jaxfm.tasks import Binary, Ranking, Regression, normal
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import effective_size, rhat
@@ -16,6 +16,7 @@ from jaxfm.workflow.diagnose import monitored
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
 from jaxfm.workflow.inputs import labelled_rows
 from jaxfm.workflow.interactions import CentredFactors, Features, field_strengths
+from jaxfm.workflow.predict import label_probabilities
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +82,7 @@ def calibration(fitted: Fitted, X: Any, y: Any = None) -> "Figure":
         _plot_shares(axes, _LEVELS, covered.mean(1), len(encoded))
         axes.set(xlabel="level of the interval", ylabel="share of rows inside it")
     else:
-        predicted, labels = summarise(fitted, rows, _probabilities), fitted.labels or ()
+        predicted, labels = summarise(fitted, rows, label_probabilities), fitted.labels or ()
         happened = encoded == np.arange(len(labels))[:, None]
         curves: dict[str, Any] = {_short(label): code for code, label in enumerate(labels)}
         if isinstance(fitted.task, Binary):
@@ -219,10 +220,6 @@ def _least_level(task: Regression, belief: Belief, y: Array, _: None) -> Float[A
     low, high = belief.levels if len(belief.levels) else (-jnp.inf, jnp.inf)
     level = jnp.maximum((2 * below - 1) * (y > low), (1 - 2 * below) * (y < high))
     return jnp.where((low <= y) & (y <= high), level, 1)
-
-
-def _probabilities(task: Binary | Ordinal, belief: Belief, y: Array, _: None) -> Float[Array, "labels rows"]:
-    return task.probabilities(belief)
 
 
 def _reliability(

@@ -12,7 +12,11 @@ import jaxfm
 FOLDER = Path(__file__).parent / "fixtures"
 NAMES = {
     1: ["gibbs-ordinal-table", "gibbs-regression-matrix", "sgd-binary-table"],
-    2: ["gibbs-side-updated", "als-ranking-lookup", "ffm", "deepfm", "xdeepfm", "sgd-buckets-rare-bins"],
+    2: [
+        *("gibbs-side-updated", "nuts-binary", "als-regression-shifted", "sgd-buckets-rare-bins"),
+        *("als-ranking-lookup", "sgd-ranking-softmax", "sgd-ranking-group"),
+        *("ffm", "deepfm", "xdeepfm", "given-ffm-draws"),
+    ],
 }
 
 
@@ -24,7 +28,7 @@ def test_a_saved_model_predicts_as_it_did(version, name):
     with safetensors.safe_open(path, "np") as file:
         assert json.loads(file.metadata()["jaxfm"])["format"] == version
     case, fitted = json.loads(path.with_suffix(".json").read_text()), jaxfm.load(path)
-    np.testing.assert_allclose(jaxfm.predict(fitted, case["X"]), case["predict"], atol=1e-4)
+    np.testing.assert_allclose(jaxfm.predict(fitted, case["X"]), case["predict"], rtol=0, atol=1e-4)
     if fitted.is_posterior:
         np.testing.assert_allclose(jaxfm.interval(fitted, case["X"]), case["interval"], atol=1e-3)
     if "queries" in case:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import combinations
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,6 +16,7 @@ from tiny import X, Y, take
 
 import jaxfm
 from jaxfm import Binary, Ordinal, Regression
+from jaxfm.workflow.beliefs import summarise_chunks
 
 ENCODER = jaxfm.encoder(X, categorical=["user", "item"])
 ROWS, LABELS, DRAWS = take(X, slice(30)), (1, 2, 3, 4.5), 20
@@ -251,6 +253,29 @@ def test_ragged_rows_over_many_chunks():
     sites["factors"] = 0.3 * rng.normal(size=(3, 40, 30))
     predicted = jaxfm.predict_draws(jaxfm.from_params(sites), sparse.csr_array(x))
     assert_allclose(predicted, slow_scores(sites, x), atol=2e-4)
+
+
+@pytest.mark.parametrize(("n_features", "width"), [(40, 40), (600, 70), (600, 9)])
+def test_dense_wide_and_narrow_rows(n_features, width):
+    rng = np.random.default_rng(0)
+    x = rng.permuted(np.pad(rng.normal(size=(20, width)), [(0, 0), (0, n_features - width)]), axis=1)
+    draws = jaxfm.FMParams(
+        *(rng.normal(size=shape) / 3 for shape in [3, (3, n_features), (3, n_features, 2)])
+    )
+    pairs = np.triu(draws.factors @ draws.factors.mT, 1)
+    expected = draws.bias[:, None] + draws.linear @ x.T + (x @ pairs * x).sum(-1)
+    assert_allclose(jaxfm.predict_draws(jaxfm.from_params(draws), x), expected, atol=1e-4)
+
+
+def test_a_thousand_batch_sizes_compile_a_few_times_and_keep_nothing():
+    model, rng = jaxfm.from_params(make_sites(Regression(), draws=3), ENCODER), np.random.default_rng(0)
+    rows = take(X, rng.integers(240, size=5000))
+    jaxfm.predict(model, rows)
+    compiled, arrays = summarise_chunks._cache_size(), len(jax.live_arrays())
+    for size in np.geomspace(1, 5000, 1000).astype(int):
+        jaxfm.predict(model, take(rows, slice(size)))
+    assert 1 <= summarise_chunks._cache_size() - compiled <= 3
+    assert len(jax.live_arrays()) <= arrays
 
 
 def test_a_large_batch_with_a_few_unseen_ids_keeps_its_order():

@@ -187,7 +187,7 @@ def test_similar_items_share_a_genre(loss):
 
 def test_varying_sizes_compile_a_few_times():
     def compiled():
-        return towers._block._cache_size() + recommend._top._cache_size()
+        return towers.score_block._cache_size() + recommend.top_k._cache_size()
 
     fitted, before = clicks.fitted("squared"), compiled()
     for count, n_items in zip(range(1, 61), itertools.cycle(range(50, 120, 3))):

@@ -27,6 +27,7 @@ from jaxfm.workflow.newcomer import Expectations, Newcomer, uncached
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
 
 Kept = TypeVar("Kept")
+NO_FIELD = -1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,12 +84,25 @@ class Fitted:
         """Those of a field-aware model."""
         return getattr(self.draws.params, "fields", None)
 
+    @cached_property
+    def column_fields(self) -> Int[np.ndarray, " features+fields"]:
+        """A field-aware model's field for each column of a design matrix.
+
+        Where amounts have a field each, an unseen one has `NO_FIELD`: none was learned, so it adds nothing.
+        """
+        assert self.model_fields is not None
+        own, shared = self.model_fields.numbers, self.encoder.fields
+        unseen = np.full(self.encoder.n_fields, NO_FIELD, np.int32)
+        unseen[shared] = own
+        unseen[shared[unseen[shared] != own]] = NO_FIELD
+        return np.append(own, unseen)
+
     @property
     def state(self) -> Any:
         """The solver's last state, if this is the result of `fit` itself."""
         return self.ending and self.ending.states[-1]
 
-    @property
+    @cached_property
     def plain_task(self) -> Task:
         """The task without the settings that compiled code need not tell apart."""
         return plain(self.task)

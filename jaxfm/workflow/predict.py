@@ -6,41 +6,51 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 from scipy.sparse import csr_array
 
 from jaxfm.io import Labelled
-from jaxfm.solvers.gaussian import matmul
+from jaxfm.mesh import local, read_mesh
 from jaxfm.tasks import Binary, Ordinal, Pointwise, Ranking, Regression, Task, metrics
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.workflow.beliefs import Summary, batches, summarise
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
 from jaxfm.workflow.inputs import is_stream, labelled_rows, read_count
 from jaxfm.workflow.ranked import design_for, trial
+from jaxfm.workflow.scoring import mean
 
 
-def predict(fitted: Fitted, X: Any) -> Float[np.ndarray, " rows"]:
-    """E[y] for each row, averaged over the draws: a mean, P(positive) or a ranking's score."""
-    return _restore(fitted, _summary(fitted, X, _mean))
+def predict(fitted: Fitted, X: Any, *, mesh: Mesh | None = None) -> Float[np.ndarray, " rows"]:
+    """E[y] for each row, averaged over the draws: a mean, P(positive) or a ranking's score.
+
+    With `mesh`, here and in the other predictions, the rows are divided among this process's devices of it.
+    """
+    return _restore(fitted, _summary(fitted, X, mean, mesh=mesh))
 
 
-def predict_draws(fitted: Fitted, X: Any) -> Float[np.ndarray, "draws rows"]:
+def predict_draws(fitted: Fitted, X: Any, *, mesh: Mesh | None = None) -> Float[np.ndarray, "draws rows"]:
     """E[y] under each draw. These leave out the noise and the doubt of unseen ids, unlike `interval`."""
-    return _restore(fitted, _summary(fitted, X, _draws))
+    return _restore(fitted, _summary(fitted, X, _draws, mesh=mesh))
 
 
-def probabilities(fitted: Fitted, X: Any) -> Float[np.ndarray, "rows labels"]:
+def probabilities(fitted: Fitted, X: Any, *, mesh: Mesh | None = None) -> Float[np.ndarray, "rows labels"]:
     """The probability of each of `fitted.labels`, for a binary or ordinal task."""
     if isinstance(check_fitted(fitted).task, Ranking):
         raise ValueError("A ranking has scores and no probabilities: use predict or recommend.")
     if isinstance(fitted.task, Regression):
         raise ValueError("A regression has no labels: use interval, or fit with task=Binary() or Ordinal().")
-    unscaled = _finite(_summary(fitted, X, _probabilities)).T.astype(np.float64)
+    unscaled = _finite(_summary(fitted, X, label_probabilities, mesh=mesh)).T.astype(np.float64)
     return unscaled / unscaled.sum(axis=1, keepdims=True)
 
 
 def interval(
-    fitted: Fitted, X: Any, level: float = 0.9, of: Literal["observation", "mean"] | None = None
+    fitted: Fitted,
+    X: Any,
+    level: float = 0.9,
+    of: Literal["observation", "mean"] | None = None,
+    *,
+    mesh: Mesh | None = None,
 ) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
     """The central posterior interval `(low, high)` for each row. Unseen ids widen it.
 
@@ -49,6 +59,7 @@ def interval(
         X: the rows.
         level: the probability inside the interval.
         of: "observation", for a new y with its noise, or "mean", for E[y]. A binary task has only the latter.
+        mesh: devices to divide the rows among.
     """
     check_posterior(fitted, "interval")
     if of not in (None, "observation", "mean"):
@@ -58,18 +69,20 @@ def interval(
     is_mean = of == "mean" or isinstance(fitted.task, Binary)
     if not (is_mean or _knows_noise(fitted)):
         raise ValueError("The draws have no 'noise_precision': pass it to from_params, or use of='mean'.")
-    ends = _summary(fitted, X, _mean_quantiles if is_mean else _quantiles, tail_shares(level))
+    ends = _summary(fitted, X, _mean_quantiles if is_mean else _quantiles, tail_shares(level), mesh)
     low, high = _restore(fitted, ends)
     return low, high
 
 
 def mean_and_sd(fitted: Fitted, X: Any) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
     """A regression posterior's `predict`, and the standard deviation of a new observation before clipping."""
-    mean, variance = _summary(fitted, X, _moments)
-    return _restore(fitted, mean), fitted.units.scale * np.sqrt(_finite(variance), dtype=np.float64)
+    centre, variance = _summary(fitted, X, _moments)
+    return _restore(fitted, centre), fitted.units.scale * np.sqrt(_finite(variance), dtype=np.float64)
 
 
-def evaluate(fitted: Fitted, X: Any, y: Any = None, k: int = 10, exclude: Any = None) -> dict[str, float]:
+def evaluate(
+    fitted: Fitted, X: Any, y: Any = None, k: int = 10, exclude: Any = None, *, mesh: Mesh | None = None
+) -> dict[str, float]:
     """Figures of merit on labelled rows. `y` may name a column, and by default is the fit's target column.
 
     Returns:
@@ -79,23 +92,23 @@ def evaluate(fitted: Fitted, X: Any, y: Any = None, k: int = 10, exclude: Any = 
         queries of `ndcg`, `recall`, `precision`, `hr`, `map` and `mrr` at `k`. Each distinct query ranks the
         whole catalogue, less what `exclude` matches as in `recommend`; a group ranks its own rows.
     """
+    mesh = local(read_mesh(mesh))
     if isinstance(check_fitted(fitted).task, Ranking):
-        return trial(fitted, X, y, exclude).figures(fitted, read_count(k))
+        return trial(fitted, X, y, exclude).figures(fitted, read_count(k), mesh)
     if exclude is not None:
         raise ValueError("exclude is for the figures of a ranking, which need a fit with task=Ranking().")
     matrix, encoded = labelled_rows(fitted, X, y)
     task, units = fitted.task, fitted.units
     has_density = fitted.is_posterior and _knows_noise(fitted)
     has_interval = has_density and not isinstance(task, Binary)
-    found = summarise(
-        fitted, batches(fitted, matrix, encoded), _figures, tail_shares(0.9) if has_interval else None
-    )
-    mean, log_density = _restore(fitted, found["mean"]), float(found["log_density"].mean(dtype=np.float64))
+    shares = tail_shares(0.9) if has_interval else None
+    found = summarise(fitted, batches(fitted, matrix, encoded, mesh), _figures, shares)
+    predicted, log_density = _restore(fitted, found["mean"]), float(found["log_density"].mean(dtype=float))
     standardised = units.standard_levels()[encoded.astype(int)] if isinstance(task, Ordinal) else encoded
     if isinstance(task, Binary):
-        figures = {"auc": metrics.auc(encoded == 1, mean)}
+        figures = {"auc": metrics.auc(encoded == 1, predicted)}
     else:
-        figures = metrics.errors(units.restore(standardised), mean)
+        figures = metrics.errors(units.restore(standardised), predicted)
     if not isinstance(task, Regression):
         figures |= {"accuracy": float(np.mean(found["likeliest"] == encoded)), "log_loss": -log_density}
     if has_density:
@@ -131,16 +144,18 @@ def probe_scores(fitted: Fitted) -> Float[np.ndarray, "draws probes"] | None:
 
 def fit_of_rows(task: Pointwise, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
     """What a validation loss is made from: the mean of a regression, or else the label's log likelihood."""
-    return _mean(task, belief, y, None) if isinstance(task, Regression) else _log_density(task, belief, y)
+    return mean(task, belief) if isinstance(task, Regression) else _log_density(task, belief, y)
 
 
-def _summary(fitted: Fitted, X: Any, summary: Summary, settings: Any = None) -> np.ndarray:
+def _summary(
+    fitted: Fitted, X: Any, summary: Summary, settings: Any = None, mesh: Mesh | None = None
+) -> np.ndarray:
     if is_stream(X):
-        if not (parts := [_summary(fitted, chunk, summary, settings) for chunk in X]):
+        if not (parts := [_summary(fitted, chunk, summary, settings, mesh) for chunk in X]):
             raise ValueError("The stream has no chunks. A generator can be read only once.")
         return np.concatenate(parts, axis=-1)
-    X = X.X if isinstance(X, Labelled) else X
-    return summarise(fitted, batches(fitted, design_for(check_fitted(fitted), X)), summary, settings)
+    matrix = design_for(check_fitted(fitted), X.X if isinstance(X, Labelled) else X)
+    return summarise(fitted, batches(fitted, matrix, mesh=local(read_mesh(mesh))), summary, settings)
 
 
 def _finite(values: Float[np.ndarray, "... rows"]) -> Float[np.ndarray, "... rows"]:
@@ -164,17 +179,12 @@ def _draws(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array,
     return task.mean(belief)
 
 
-def _mean(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
-    # As a product, since XLA is slow to sum down long columns on a CPU.
-    return matmul(jnp.ones(len(belief.score), "f4"), task.mean(belief)) / len(belief.score)
-
-
 def _moments(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, "2 rows"]:
     variance = belief.score.var(0) + (belief.doubt + belief.noise).mean(0)
-    return jnp.stack([_mean(task, belief, y, None), variance])
+    return jnp.stack([mean(task, belief), variance])
 
 
-def _probabilities(
+def label_probabilities(
     task: Binary | Ordinal, belief: Belief, y: Array, settings: None
 ) -> Float[Array, "labels rows"]:
     return task.probabilities(belief)
@@ -197,7 +207,7 @@ def _log_density(task: Pointwise, belief: Belief, y: Array) -> Float[Array, " ro
 
 
 def _figures(task: Any, belief: Belief, y: Array, shares: Array | None) -> dict[str, Array]:
-    found = {"mean": _mean(task, belief, y, None), "log_density": _log_density(task, belief, y)}
+    found = {"mean": mean(task, belief), "log_density": _log_density(task, belief, y)}
     if not isinstance(task, Regression):
         found["likeliest"] = task.probabilities(belief).argmax(0)
     if shares is not None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
@@ -30,6 +31,7 @@ from jaxfm.workflow.catalogue import (
 )
 from jaxfm.workflow.fitted import Fitted, field_number
 from jaxfm.workflow.inputs import counted_rows, is_stream, read_weights, separate
+from jaxfm.workflow.scoring import mean
 from jaxfm.workflow.towers import score_blocks
 
 _RARE_REPEATS = 0.01
@@ -117,9 +119,9 @@ class Trial(NamedTuple):
     relevant: csr_array
     excluded: Excluded | None
 
-    def figures(self, fitted: Fitted, k: int) -> dict[str, float]:
+    def figures(self, fitted: Fitted, k: int, mesh: Mesh | None = None) -> dict[str, float]:
         totals: dict[str, float] = {}
-        for rows, block in score_blocks(fitted, self.queries, self.catalogue, self.excluded):
+        for rows, block in score_blocks(fitted, self.queries, self.catalogue, self.excluded, mesh=mesh):
             scores, relevant = np.asarray(block)[: len(rows), : len(self.catalogue.ids)], self.relevant[rows]
             last = max(scores.shape[1] - k, 0)
             least = np.maximum(np.partition(scores, last)[:, last, None], np.finfo("f4").min)
@@ -138,8 +140,8 @@ class GroupTrial(NamedTuple):
     gain: Float[np.ndarray, " rows"]
     groups: Int[np.ndarray, " rows"]
 
-    def figures(self, fitted: Fitted, k: int) -> dict[str, float]:
-        score = summarise(fitted, batches(fitted, self.matrix), _scores)
+    def figures(self, fitted: Fitted, k: int, mesh: Mesh | None = None) -> dict[str, float]:
+        score = summarise(fitted, batches(fitted, self.matrix, mesh=mesh), mean)
         relevant = self.groups[self.gain > 0], self.gain[self.gain > 0]
         found = metrics.ranking_figures(self.groups, score, self.gain, relevant, self.groups.max() + 1, k)
         return {name: float(values.mean()) for name, values in found.items()}
@@ -219,7 +221,3 @@ def _groups(task: Ranking, X: Any, qid: Any) -> Int[np.ndarray, " rows"]:
             f"Each of the {n_rows(X):,} rows needs a group, but only {len(ids) - ids.null_count:,} are given."
         )
     return vocabulary(ids).find(ids).astype(np.int64)
-
-
-def _scores(task: Any, belief: Any, y: Any, settings: None) -> Any:
-    return belief.score.mean(0)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxfm.data.arrow import TEXT, from_numpy, to_numpy
@@ -15,13 +16,14 @@ from jaxfm.data.columns import Number
 from jaxfm.data.packed import round_up
 from jaxfm.data.table import as_vector, column_names, is_table, listing
 from jaxfm.data.vocabulary import UNSEEN
+from jaxfm.mesh import local, read_mesh
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.workflow.catalogue import Catalogue, chosen_catalogue, query_design, read_exclude
 from jaxfm.workflow.fitted import Fitted, check_fitted, check_plain, check_posterior, field_number
 from jaxfm.workflow.inputs import read_count, read_rng
-from jaxfm.workflow.towers import Block, as_predictions, score_blocks, tower
+from jaxfm.workflow.towers import Block, as_predictions, block_rows, score_blocks, tower
 
-_SIMILAR_DRAWS, _CELLS = 20, 2**22
+_SIMILAR_DRAWS = 20
 Lists = tuple[np.ndarray, Float[np.ndarray, "queries k"]]
 
 
@@ -33,6 +35,8 @@ def recommend(
     exclude: Any = None,
     candidates: Any = None,
     key: PRNGKeyArray | int | None = None,
+    *,
+    mesh: Mesh | None = None,
 ) -> Lists:
     """The k items that `predict` would put first for each query, before any clipping, and their scores.
 
@@ -46,6 +50,7 @@ def recommend(
         exclude: a table of the item column and the columns to match queries on, such as past users and items.
         candidates: the ids to choose from, or a table of them and their own columns. By default, all.
         key: turns on Thompson sampling: each query is scored under one random draw of the posterior.
+        mesh: devices to divide the queries among.
 
     Example:
         >>> clicks = {"user": ["ann", "ann", "bo"], "film": ["up", "jaws", "up"]}
@@ -66,7 +71,8 @@ def recommend(
             )
     matrix = query_design(encoder, catalogue, queries)
     excluded = read_exclude(encoder, catalogue, queries, exclude, fitted.target)
-    blocks = score_blocks(fitted, matrix, catalogue, excluded, None if key is None else read_rng(key))
+    rng = None if key is None else read_rng(key)
+    blocks = score_blocks(fitted, matrix, catalogue, excluded, rng, local(read_mesh(mesh)))
     ids, scores = _best(blocks if len(catalogue.ids) else (), matrix.shape[0], k, catalogue)
     return ids, as_predictions(fitted, scores)
 
@@ -91,7 +97,7 @@ def similar(fitted: Fitted, column: Hashable, ids: Any, k: int = 10) -> Lists:
     if ((wanted := catalogue.find(cells)) == UNSEEN).any():
         raise ValueError(f"The model has no id {cells[wanted.argmin()].as_py()!r} in the column {column!r}.")
     vectors = fitted.remembered(("directions", catalogue.field), lambda: _directions(fitted, catalogue))
-    height = min(round_up(len(wanted), steps=1), max(round_up(_CELLS // len(vectors), steps=1), 16))
+    height = min(round_up(len(wanted), steps=1), block_rows(len(vectors)))
 
     def blocks() -> Iterable[Block]:
         for rows in np.split(np.arange(len(wanted)), range(height, len(wanted), height)):
@@ -122,7 +128,7 @@ def _best(blocks: Iterable[Block], n_queries: int, k: int, catalogue: Catalogue)
     for rows, block in blocks:
         found = min(k, block.shape[1])
         scores[rows, :found], places[rows, :found] = (
-            np.asarray(part)[: len(rows)] for part in _top(block, found)
+            np.asarray(part)[: len(rows)] for part in top_k(block, found)
         )
     if np.isnan(scores).any() or np.isposinf(scores).any():
         raise FloatingPointError("A score overflows: some values are too large for float32.")
@@ -155,4 +161,4 @@ def _correlations(
     return matmul(vectors[wanted], vectors.T).clip(-1, 1).at[np.arange(len(wanted)), wanted].set(-np.inf)
 
 
-_top = jax.jit(lax.top_k, static_argnums=1)
+top_k = jax.jit(lax.top_k, static_argnums=1)

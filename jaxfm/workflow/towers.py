@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.backend import costs
 from jaxfm.data.packed import round_up
 from jaxfm.data.vocabulary import distinct
+from jaxfm.mesh import n_local, place, shard
 from jaxfm.models.fm import FM
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Binary, Ordinal, Task
@@ -45,71 +47,62 @@ def score_blocks(
     catalogue: Catalogue,
     excluded: Excluded | None,
     rng: np.random.Generator | None = None,
+    mesh: Mesh | None = None,
 ) -> Iterator[Block]:
     """Some queries' numbers and their scores, which `as_predictions` restores. Both axes are padded.
 
     With `rng`, each query is scored under one random draw, and its unseen features are drawn too.
     """
+    is_whole, n_items = catalogue is fitted.catalogue(catalogue.field), len(catalogue.ids)
     # Candidates differ in number from call to call, so they share fewer sizes.
-    steps = 16 if catalogue is fitted.catalogue(catalogue.field) else 1
-    n_queries, size = queries.shape[0], round_up(len(catalogue.ids), least=64, steps=steps)
-    most = max(round_up(8 * costs().chunk_bytes // (4 * size), steps=1) // 2, 16)
+    size = round_up(n_items, least=64, steps=16 if is_whole else 1)
     is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None or fitted.model_fields is not None)
-    drawn = rng.integers(fitted.n_draws, size=n_queries) if rng else np.full(n_queries, -1)
-
-    def mask(rows: np.ndarray, height: int) -> Any:
-        return excluded and excluded.mask(rows, (height, size))
-
+    drawn = rng.integers(fitted.n_draws, size=len(is_paired)) if rng else np.full(len(is_paired), -1)
     for rows in _runs(np.flatnonzero(is_paired), max(_PAIRS // size, 1)):
-        scores = np.full((_height(len(rows), most=_PAIRS // size), size), -np.inf, "f4")
-        found = summarise(
-            fitted,
-            batches(
-                fitted,
-                every_pair(queries[rows], catalogue.matrix),
-                np.repeat(drawn[rows], len(catalogue.ids)),
-            ),
-            _pair_scores,
-            None if _is_linked(fitted) else (),
+        pairs = batches(
+            fitted, every_pair(queries[rows], catalogue.matrix), drawn[rows].repeat(n_items), mesh
         )
-        scores[: len(rows), : len(catalogue.ids)] = found.reshape(len(rows), -1)
-        yield (
-            rows,
-            jax.device_put(
-                scores if excluded is None else np.where(mask(rows, len(scores)), -np.inf, scores)
-            ),
-        )
+        found = summarise(fitted, pairs, _pair_means if _is_linked(fitted) else _pair_scores)
+        scores = np.full((_height(len(rows), _PAIRS // size), size), -np.inf, "f4")
+        scores[: len(rows), :n_items] = found.reshape(len(rows), -1)
+        if excluded:
+            scores[excluded.mask(rows, scores.shape)] = -np.inf
+        yield rows, jax.device_put(scores)
     if is_paired.all():
         return
-    items, hyper = _item_tower(fitted, catalogue, size), fitted.draws.hyper
-    link = (
-        (fitted.plain_task if _is_linked(fitted) else None),
-        hyper.get("cutpoints"),
-        fitted.units.standard_levels(),
-    )
-    most = min(most, max(round_up(_HOST_CELLS // (fitted.n_draws * (fitted.model.rank + 2)), steps=1), 16))
+
+    def item_tower() -> Tower:
+        return place(mesh, tower(fitted, catalogue.matrix, size))
+
+    items = fitted.remembered(("tower", catalogue.field, mesh), item_tower) if is_whole else item_tower()
+    task = fitted.plain_task if _is_linked(fitted) else None
+    link = place(mesh, fitted.draws.hyper.get("cutpoints")), fitted.units.standard_levels()
+    most = min(block_rows(size), round_up(_HOST_CELLS // (fitted.n_draws * (fitted.model.rank + 2)), 16, 1))
     groups = [(np.flatnonzero(~is_paired), slice(0, fitted.n_draws))]
     if rng:
         groups = [(np.flatnonzero(drawn == draw), slice(draw, draw + 1)) for draw in distinct(drawn).tolist()]
     for members, draws in groups:
-        height = _height(len(members), most)
+        height = n_local(mesh) * _height(-(-len(members) // n_local(mesh)), most)
         for rows in _runs(members, height):
             own = tower(fitted, queries[rows], height, draws, rng)
             own.score[:] += np.asarray(fitted.draws.params.bias)[draws, None]
-            yield rows, _block(*link, own, items, draws.start, mask(rows, height))
+            mask = excluded and excluded.mask(rows, (height, size))
+            if mesh is not None:
+                own, mask = shard(mesh, own, axis=1), shard(mesh, mask)
+            yield rows, score_block(task, *link, own, items, draws.start, mask)
+
+
+def block_rows(n_items: int) -> int:
+    """The most queries that a device scores at a time."""
+    return round_up(costs().chunk_bytes // n_items, least=16, steps=1)
 
 
 def as_predictions(fitted: Fitted, scores: Float[np.ndarray, "queries k"]) -> Float[np.ndarray, "queries k"]:
     """In the target's units, before any clipping."""
     if isinstance(fitted.task, Binary | Ordinal) and not _is_linked(fitted):
         flat = np.pad(scores.ravel(), (0, round_up(scores.size, least=1024, steps=1) - scores.size))
-        linked = _link(
-            fitted.plain_task,
-            flat[None],
-            1.0,
-            fitted.draws.hyper.get("cutpoints"),
-            fitted.units.standard_levels(),
-        )
+        cutpoints, levels = fitted.draws.hyper.get("cutpoints"), fitted.units.standard_levels()
+        linked = _link(fitted.plain_task, flat[None], 1.0, cutpoints, levels)
         scores = np.where(scores > -np.inf, np.asarray(linked)[: scores.size].reshape(scores.shape), -np.inf)
     return fitted.units.shift + fitted.units.scale * scores.astype(np.float64)
 
@@ -154,17 +147,6 @@ def _newcomer_noise(
     return noise
 
 
-def _item_tower(fitted: Fitted, catalogue: Catalogue, size: int) -> Tower:
-    def build() -> Tower:
-        return jax.device_put(tower(fitted, catalogue.matrix, size))
-
-    return (
-        fitted.remembered(("tower", catalogue.field), build)
-        if catalogue is fitted.catalogue(catalogue.field)
-        else build()
-    )
-
-
 def _is_linked(fitted: Fitted) -> bool:
     """Whether the link must be applied to every pair. Otherwise it keeps their order, and can wait."""
     return isinstance(fitted.task, Binary | Ordinal) and fitted.is_posterior
@@ -194,10 +176,13 @@ def _runs(rows: Int[np.ndarray, " rows"], size: int) -> list[Int[np.ndarray, " r
     return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 
-def _pair_scores(task: Task, belief: Belief, y: Array, unlinked: tuple | None) -> Float[Array, " rows"]:
+def _pair_scores(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
     """Under the draw that `y` names, or where that is −1 under all."""
-    values = task.mean(belief) if unlinked is None else belief.score
-    return jnp.where(y < 0, values.mean(0), values[y.astype("i4"), jnp.arange(len(y))])
+    return jnp.where(y < 0, belief.score.mean(0), belief.score[y.astype("i4"), jnp.arange(len(y))])
+
+
+def _pair_means(task: Task, belief: Belief, y: Array, settings: None) -> Float[Array, " rows"]:
+    return _pair_scores(task, belief._replace(score=task.mean(belief)), y, None)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -212,7 +197,7 @@ def _link(
 
 
 @partial(jax.jit, static_argnums=0)
-def _block(
+def score_block(
     task: Task | None,
     cutpoints: Float[Array, "draws cuts"] | None,
     levels: Float[Array, " levels"],
