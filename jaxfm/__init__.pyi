@@ -34,6 +34,8 @@ from .tasks import Ordinal as Ordinal
 from .tasks import Ranking as Ranking
 from .tasks import Regression as Regression
 from .workflow.diagnose import diagnose as diagnose
+from .workflow.export import export_scorer as export_scorer
+from .workflow.export import scorer_rows as scorer_rows
 from .workflow.export import to_params as to_params
 from .workflow.fit import fit as fit
 from .workflow.fitted import Fitted as Fitted
