@@ -69,6 +69,7 @@ def _measure(bench: Bench, size: str, model: Any, groups: Groups) -> Rows:
             if work == "fit":
                 against, against_seconds = _peer(bench, size, cases[name])
                 work += " by NUTS" * isinstance(cases[name].solver, NUTS)
+                work += " of a network" * (against == "LightFM" and isinstance(model, DeepFM | XDeepFM))
             notes.append(f"{work} {duration(seconds)}")
             if against:
                 entry = Entry(against_seconds / seconds, name, seconds)
@@ -101,7 +102,7 @@ def _split(bench: Bench, size: str) -> Split:
 def _peer(bench: Bench, size: str, case: Case) -> tuple[str, float]:
     """The peer that a user would pick, and its time for as many rows and passes."""
     if isinstance(case.solver, Gibbs | NUTS):
-        name = "myFM"
+        name = "myFM" if case.task == "Regression" else "myFM's probit"
     elif case.task.startswith("Ranking"):
         name = "implicit" if isinstance(case.solver, ALS) else "LightFM"
     elif isinstance(case.solver, ALS):
@@ -128,6 +129,7 @@ def _peer_seconds(bench: Bench, size: str, name: str) -> float:
     }
     job, arguments = {
         "myFM": ("myfm", {"sweeps": span(SOLVERS[0])[1]}),
+        "myFM's probit": ("myfm", {"split": labels, "sweeps": span(SOLVERS[0])[1]}),
         "implicit": ("implicit", {"split": choices, "alpha": 1, "penalty": 1, "sweeps": PASSES}),
         "LightFM": ("lightfm", {"split": choices, "epochs": PASSES}),
         "cmfrec": ("cmfrec", {"counts": (1, PASSES), "penalty": 10.0, "use_cg": True}),

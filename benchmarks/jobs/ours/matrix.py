@@ -60,12 +60,17 @@ def interfaces(cases: dict[str, Case]) -> dict[str, Any]:
     return {"timings": timings, "errors": errors}
 
 
+def once(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
+    """The time of a call, without compiling."""
+    run = timed(partial(work, *arguments, **options))
+    return run.seconds - run.compiling
+
+
 def warm(work: Callable[..., Any], *arguments: Any, **options: Any) -> float:
-    """The least time, without compiling, of as many calls as fill a twentieth of a second."""
+    """The least time of two calls, or of up to ten short ones."""
     times: list[float] = []
-    while (sum(times) < 0.05 and len(times) < 10) or (len(times) == 1 and times[0] < 0.5):
-        run = timed(partial(work, *arguments, **options))
-        times.append(run.seconds - run.compiling)
+    while len(times) < 2 or (len(times) < 10 and sum(times) < 0.05):
+        times.append(once(work, *arguments, **options))
     return min(times)
 
 
@@ -81,7 +86,7 @@ class _Trial:
         self.fitted, self.cold, compiling, _ = timed(self.fit)
         # NUTS compiles for every fit, which is too slow to repeat.
         self.refits = not isinstance(case.solver, jaxfm.NUTS)
-        self.seconds = {"fit": warm(self.fit) if self.refits else self.cold - compiling}
+        self.seconds = {"fit": once(self.fit) if self.refits else self.cold - compiling}
 
     def timings(self) -> Iterator[Timing]:
         yield Timing("first fit", self.cold)
@@ -144,12 +149,12 @@ class _Trial:
             file = self.folder / "rows.csv"
             table.to_csv(file, index=False)
             files = [file, "--out", path] if verb == "fit" else [path, file, "--out", self.folder / "out.csv"]
-            took = warm(_run_command, [verb, *map(str, files), *options.split()])
+            took = (once if verb == "fit" else warm)(_run_command, [verb, *map(str, files), *options.split()])
             yield Timing(f"command's {work}", took, "functions", floors[work] + warm(csv.read_csv, file))
 
     def _estimator(self) -> Iterator[Timing]:
         estimator, seconds = ESTIMATORS[self.case.task](**self.settings), self.seconds
-        yield Timing("estimator's fit", warm(estimator.fit, self.X, self.y), "functions", seconds["fit"])
+        yield Timing("estimator's fit", once(estimator.fit, self.X, self.y), "functions", seconds["fit"])
         yield Timing(
             "estimator's predict", warm(estimator.predict, self.test), "functions", seconds["predict"]
         )
