@@ -46,3 +46,11 @@ def test_truncated_quantiles_match_scipy(low, high):
     values, back = there_and_back(float(low), float(high), ranks)
     np.testing.assert_allclose(values, exact.ppf(special.ndtr(ranks.astype(float))), atol=0.01 * exact.std())
     np.testing.assert_allclose(back[10:-10], ranks[10:-10], atol=0.1 if high < -100 else 0.01)
+
+
+def test_a_row_s_noise_depends_on_its_number_alone():
+    key, rows = jax.random.key(3), jnp.arange(50, dtype="u4")
+    drawn, some = (variates.normals(key, part, other=(50,)) for part in (rows, rows[::-7]))
+    np.testing.assert_allclose(drawn["other"], jax.random.normal(key, (50,)), atol=1e-4)
+    np.testing.assert_allclose(drawn["rows"][::-7], some["rows"], atol=1e-6)
+    assert len(np.unique([drawn["rows"], drawn["other"]])) == 100

@@ -112,7 +112,7 @@ def step(
 
     def solve(block: Block, carry: tuple[FMParams, Cache | None]) -> tuple[FMParams, Cache | None]:
         params, cache = carry
-        theta = sweep.read(model, params, block)
+        theta = sweep.read(model, params, block.features)
         gram, moment = sweep.gather_evidence(model, plan, working, params, cache, block)
         fields, free = usage.fields[block.features], slice(int(not model.linear), None)
         l2 = prior.of(fields, usage.mass[block.features])[:, free]

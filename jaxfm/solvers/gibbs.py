@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxfm.checks import check_whole
 from jaxfm.mesh import on_each_device, place, sum_rows
@@ -20,7 +20,7 @@ from jaxfm.solvers.hierarchy import Hierarchy
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run, derive_key, filled
 from jaxfm.solvers.sampler import Sampler
-from jaxfm.solvers.sweep import Block, Cache, Evidence, Training, Working
+from jaxfm.solvers.sweep import Block, Cache, Carry, Evidence, Training, Working
 from jaxfm.tasks import Binary, Ordinal, Regression, Task, ordinal
 
 OVERRELAXATION = -0.8
@@ -250,7 +250,7 @@ def _draw_features(
     def visit(stage: Int[Array, ""], carry: tuple[FMParams, Cache | None, Hierarchy]) -> tuple:
         params, cache, prior = carry
         field, has_rows, is_whole_field = (sweep.pick(part, stage) for part in plan.stages)
-        mean, precision, scale = (sweep.pick(part, field) for part in prior[:3])
+        mean, precision = sweep.pick(prior.mean, field), sweep.pick(prior.precision, field)
         overrelaxation = jnp.where(has_rows & ~is_fixed, data.overrelaxation, 0)
 
         def mean_of(block: Block) -> Float[Array, "#block k"]:
@@ -258,7 +258,7 @@ def _draw_features(
 
         def draw_block(block: Block, carry: tuple[FMParams, Cache | None, Evidence]) -> tuple:
             params, cache, whole = carry
-            old = sweep.read(model, params, block)
+            old = sweep.read(model, params, block.features)
             evidence = sweep.gather_evidence(model, plan, working, params, cache, block)
             theta = draw_gaussian(
                 evidence.gram + precision,
@@ -268,32 +268,45 @@ def _draw_features(
                 overrelaxation,
                 plan.rounding,
             )
-            if centre is not None:  # which the field's move holds fixed
-                fixed = apply(evidence.gram, sweep.take(centre, block.features))
-                evidence = evidence._replace(moment=evidence.moment - fixed)
-            whole = jax.tree.map(jnp.add, whole, hierarchy.field_evidence(evidence, theta - mean_of(block)))
+
+            def with_block(whole: Evidence) -> Evidence:
+                own = evidence
+                if centre is not None:  # which the field's move holds fixed
+                    own = own._replace(
+                        moment=own.moment - apply(own.gram, sweep.take(centre, block.features))
+                    )
+                return jax.tree.map(jnp.add, whole, hierarchy.field_evidence(own, theta - mean_of(block)))
+
+            whole = _if(is_whole_field, with_block, whole)
             return sweep.write(model, params, block, theta), sweep.remember(model, cache, block, old), whole
 
         nothing = Evidence(jnp.zeros((2 * k, 2 * k), "f4"), jnp.zeros(2 * k, "f4"))
         params, cache, whole = sweep.over_blocks(plan, params, stage, draw_block, (params, cache, nothing))
-        move = hierarchy.draw_field_move(
-            outer, mean, scale, whole, sweep.pick(drawn["field_move"], field), plan.rounding
-        )
-        shift, stretch = jnp.where(is_whole_field & ~is_fixed, move, 0)
 
-        def move_block(block: Block, params: FMParams) -> FMParams:
-            theta = sweep.read(model, params, block)
-            return sweep.write(model, params, block, theta + shift + stretch * (theta - mean_of(block)))
+        def move_field(carry: tuple[FMParams, Hierarchy]) -> tuple[FMParams, Hierarchy]:
+            noise, scale = sweep.pick(drawn["field_move"], field), sweep.pick(carry[1].scale, field)
+            move = hierarchy.draw_field_move(outer, mean, scale, whole, noise, plan.rounding)
+            shift, stretch = jnp.where(is_fixed, 0, move)
 
-        params = sweep.over_blocks(plan, params, stage, move_block, params)
-        return (
-            params,
-            sweep.refresh(plan, params, cache, stage),
-            hierarchy.moved(prior, field, shift, stretch),
-        )
+            def move_block(block: Block, params: FMParams) -> FMParams:
+                theta = sweep.read(model, params, block.features)
+                return sweep.write(model, params, block, theta + shift + stretch * (theta - mean_of(block)))
+
+            params = sweep.over_blocks(plan, carry[0], stage, move_block, carry[0])
+            return params, hierarchy.moved(carry[1], field, shift, stretch)
+
+        params, prior = _if(is_whole_field, move_field, (params, prior))
+        return params, sweep.refresh(plan, params, cache, stage), prior
 
     params, _, prior = lax.fori_loop(0, plan.n_stages, visit, (state.params, cache, state.hierarchy))
     return state._replace(params=params, hierarchy=prior)
+
+
+def _if(condition: Bool[Array, ""], change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """As a loop of at most one turn, which unlike `lax.cond` never copies its arrays."""
+    return lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], change(loop[1])), (condition, carry))[
+        1
+    ]
 
 
 def _draw_probit(

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers.gaussian import apply, draw_gaussian, matmul
 from jaxfm.solvers.plan import Plan
-from jaxfm.solvers.sweep import Block, Evidence, over_blocks, pick, read
+from jaxfm.solvers.sweep import Evidence, features_from, pick, read
 from jaxfm.solvers.variates import exponential
 
 
@@ -56,20 +56,19 @@ def field_moments(
 ) -> Moments:
     """Features without rows stay out: they would only echo the prior back and slow it down."""
 
-    def visit(stage: Int[Array, ""], moments: Moments) -> Moments:
-        field = pick(plan.stages.field, stage)
+    size = plan.block_size
 
-        def add(block: Block, sums: Moments) -> Moments:
-            counted = block.is_real & pick(plan.stages.has_rows, stage)
-            d = jnp.where(counted[:, None], read(model, params, block) - pick(mean, field), 0)
-            return Moments(
-                count, sums.first.at[field].add(d.sum(0)), sums.second.at[field].add(matmul(d.T, d))
-            )
+    def of_field(run: Int[Array, " 2"], own_mean: Float[Array, " k"]) -> tuple[Array, Array]:
+        def add(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            start, first, second = loop
+            features, is_real = features_from(plan, params, start, run[1])
+            d = jnp.where(is_real[:, None], read(model, params, features) - own_mean, 0)
+            return start + size, first + d.sum(0), second + matmul(d.T, d)
 
-        return over_blocks(plan, params, stage, add, moments)
+        zeros = run[0], jnp.zeros_like(own_mean), jnp.zeros(2 * own_mean.shape, "f4")
+        return lax.while_loop(lambda loop: loop[0] < run[1], add, zeros)[1:]
 
-    zeros = Moments(count, jnp.zeros_like(mean), jnp.zeros((*mean.shape, mean.shape[1]), "f4"))
-    return lax.fori_loop(0, plan.n_stages, visit, zeros)
+    return Moments(count, *lax.map(lambda field: of_field(*field), (plan.field_runs, mean)))
 
 
 def draw(
@@ -142,11 +141,12 @@ def draw_factor_scale(
 
 def field_evidence(evidence: Evidence, deviation: Float[Array, "block k"]) -> Evidence:
     """What a block's rows say about (m, c) if every θ were m + c ∘ deviation."""
-    # As a matrix product, since XLA is several times slower at such a sum of broadcast products.
+    # As matrix products, since XLA is several times slower at such sums.
     right = jnp.swapaxes(evidence.gram * deviation[:, None], 0, 1)
     mixed, both = matmul(jnp.stack([jnp.ones_like(deviation.T), deviation.T], axis=1), right).swapaxes(0, 1)
     moment = jnp.concatenate([evidence.moment, evidence.moment * deviation], axis=1).sum(0)
-    return Evidence(jnp.block([[evidence.gram.sum(0), mixed], [mixed.T, both]]), moment)
+    plain = matmul(jnp.ones(len(deviation), "f4"), lax.collapse(evidence.gram, 1)).reshape(both.shape)
+    return Evidence(jnp.block([[plain, mixed], [mixed.T, both]]), moment)
 
 
 def draw_field_move(

@@ -48,6 +48,7 @@ class Plan:
     """Arrays are padded to rounded sizes. Each `first_` array has one more item, which ends the last run."""
 
     order: Int[Array, " positions"]
+    field_runs: Int[Array, "fields 2"]  # the positions of each field's features that have rows
     tiles: Tiles
     stages: Stages
     n_stages: Int[Array, ""]
@@ -91,6 +92,8 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int, m
     first_position = np.append(np.repeat(stage_starts, blocks_in_stage) + block_size * within, len(order))
     stage_fields, has_rows = fields[order[stage_starts]], counts[order[stage_starts]] > 0
     is_whole = has_rows & (np.bincount(stage_fields, has_rows)[stage_fields] == 1)
+    field_sizes = np.bincount(fields, counts > 0).astype("i4")
+    field_ends = np.cumsum(field_sizes, dtype="i4")
     room = round_up(len(first_position), least=64, steps=1)
 
     hands = [entries]
@@ -108,6 +111,7 @@ def make_plan(packed: Packed, fields: Int[np.ndarray, " features"], rank: int, m
     tiles, first_tile = own[0] if count == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *own)
     return Plan(
         order=_padded(order, padded_features(len(order)) + block_size),
+        field_runs=jax.device_put(np.column_stack([field_ends - field_sizes, field_ends])),
         tiles=shard(mesh, tiles),
         stages=Stages(*(_padded(part, room) for part in (stage_fields, has_rows, is_whole))),
         n_stages=jax.device_put(np.int32(len(stage_sizes))),

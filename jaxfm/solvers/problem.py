@@ -233,7 +233,7 @@ def filled(shape: int | tuple[int, ...], value: float | np.ndarray = 0, dtype: s
 def derive_key(key: PRNGKeyArray, *numbers: int) -> PRNGKeyArray:
     """Like `jax.random.fold_in`, but on the host: nothing to compile, and no wait for the device."""
     seeds = np.random.SeedSequence([*np.asarray(jax.random.key_data(key)).tolist(), *numbers])
-    return jax.random.wrap_key_data(jax.device_put(seeds.generate_state(2)), impl="threefry2x32")
+    return jax.random.wrap_key_data(seeds.generate_state(2), impl="threefry2x32")  # type: ignore[arg-type]
 
 
 class Draw(NamedTuple):

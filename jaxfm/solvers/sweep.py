@@ -97,21 +97,26 @@ def over_blocks(
     plan: Plan, params: FMParams, stage: Int[Array, ""], body: Callable[[Block, Carry], Carry], carry: Carry
 ) -> Carry:
     """Fold `body` over the blocks of a stage."""
-    spare = len(params.linear) - 1
 
     def visit(number: Int[Array, ""], carry: Carry) -> Carry:
         (first, end), tiles = (_pair(starts, number) for starts in (plan.first_position, plan.first_tile))
-        is_real = first + jnp.arange(plan.block_size, dtype="i4") < end
-        features = jnp.where(is_real, _slice(plan.order, first, plan.block_size), spare)
-        return body(Block(features, is_real, first, tiles), carry)
+        return body(Block(*features_from(plan, params, first, end), first, tiles), carry)
 
     return lax.fori_loop(*_pair(plan.first_block, stage), visit, carry)
 
 
-def read(model: FM, params: FMParams, block: Block) -> Float[Array, "block k"]:
+def features_from(
+    plan: Plan, params: FMParams, first: Int[Array, ""], end: Int[Array, ""]
+) -> tuple[Int[Array, " block"], Bool[Array, " block"]]:
+    """A block's worth of features from a position on, and which of them come before `end`."""
+    is_real = first + jnp.arange(plan.block_size, dtype="i4") < end
+    return jnp.where(is_real, _slice(plan.order, first, plan.block_size), len(params.linear) - 1), is_real
+
+
+def read(model: FM, params: FMParams, features: Int[Array, " block"]) -> Float[Array, "block k"]:
     """Each feature's θ: its linear weight, if the model has those, and then its factors."""
-    factors = take(params.factors, block.features)
-    return jnp.column_stack([take(params.linear, block.features), factors]) if model.linear else factors
+    factors = take(params.factors, features)
+    return jnp.column_stack([take(params.linear, features), factors]) if model.linear else factors
 
 
 def write(model: FM, params: FMParams, block: Block, theta: Float[Array, "block k"]) -> FMParams:
@@ -137,9 +142,11 @@ def gather_evidence(
         q, scale, others_score = _others(plan, tiles, params, cache)
         target, weight = jnp.unstack(take(working, tiles.slot), axis=-1)
         # Products at the bare rank, with the linear weight's parts beside them, suit vector units best.
-        margins = (weight * tiles.value * is_inside[:, None])[:, None] * jnp.stack(
-            [tiles.value, target - others_score], axis=1
+        # XLA vectorises a choice, but not a stack.
+        margins = jnp.where(
+            np.array([[True], [False]]), tiles.value[:, None], (target - others_score)[:, None]
         )
+        margins *= (weight * tiles.value * is_inside[:, None])[:, None]
         scaled = margins * scale[:, None]
         # Without the barrier XLA folds the transpose into a slower product that runs on one thread.
         left = lax.optimization_barrier(q.mT) * (scaled[:, :1] * scale[:, None])

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
@@ -31,13 +30,27 @@ def normals(
     def draw() -> Float[Array, " all"]:
         counters = jnp.concatenate([lax.iota("u4", ends[-2]), rows])
         is_row = (lax.iota("u4", ends[-1]) >= np.uint32(ends[-2])).astype("u4")
-        one, other = threefry2x32_p.bind(*jax.random.key_data(key)[-2:], is_row, counters)
-        return math.sqrt(2) * lax.erf_inv((((one ^ other) >> 9).astype("f4") + 0.5) * 2.0**-22 - 1)
+        bits = threefry(jax.random.key_data(key)[-2:], is_row, counters)
+        return math.sqrt(2) * lax.erf_inv(((bits >> 9).astype("f4") + 0.5) * 2.0**-22 - 1)
 
     # A branch that XLA cannot see through, or it would compile the transform again into every consumer.
     drawn = lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4"))
     parts = jnp.split(drawn, ends[:-1])
     return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def threefry(
+    key: UInt32[Array, " 2"], high: UInt32[Array, " n"], low: UInt32[Array, " n"]
+) -> UInt32[Array, " n"]:
+    """JAX's own random bits (Salmon et al. 2011) at any counters, in one pass over memory rather than ten."""
+    keys = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    high, low = high + keys[0], low + keys[1]
+    for number in range(1, 6):
+        for turn in (13, 15, 26, 6) if number % 2 else (17, 29, 16, 24):
+            high += low
+            low = (low << turn | low >> 32 - turn) ^ high
+        high, low = high + keys[number % 3], low + keys[(number + 1) % 3] + number
+    return high ^ low
 
 
 def exponential(noise: Float[Array, "2 *shape"]) -> Float[Array, "*shape"]:

@@ -34,8 +34,8 @@ def _polynomial(function: Callable, low: float, high: float, degree: int) -> Cal
     return evaluate
 
 
-# With t = 3 / (3 + x), this is log Φ(−x) + x² / 2 − log t.
-_tail_rest = _polynomial(lambda t: np.log(erfcx((3 / t - 3) / 2**0.5) / (2 * t)), 0, 1, 11)
+# With t = 3 / (3 + x), this is Φ(−x) exp(x² / 2) / t.
+_tail_rest = _polynomial(lambda t: erfcx((3 / t - 3) / 2**0.5) / (2 * t), 0, 1, 11)
 # With Φ(−x) = exp(−r² / 2) and u = 1 / √r, this is (r − x) r − log r.
 _inverse_rest = _polynomial(
     lambda u: (u**-2 + ndtri_exp(-0.5 * u**-4)) / u**2 + 2 * np.log(u), 0.05, 0.93, 12
@@ -58,7 +58,8 @@ def log_cdf(x: Float[Array, "..."]) -> Float[Array, "..."]:
 def log_tails(x: Float[Array, "..."]) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """log Φ(x) and log Φ(−x)."""
     t = 3 / (3 + jnp.where(x < 0, -x, x))
-    small = jnp.log(t) - 0.5 * x * x + _tail_rest(t)
+    # Inside the logarithm, XLA computes the polynomial once, and not again for each use.
+    small = jnp.log(t * _tail_rest(t)) - 0.5 * x * x
     large = jnp.log1p(-jnp.exp(small))
     return jnp.where(x < 0, small, large), jnp.where(x < 0, large, small)
 

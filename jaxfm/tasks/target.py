@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxfm.data.arrow import cell_text, gaps, to_numpy
 from jaxfm.data.cells import decoded
+from jaxfm.data.errors import RowError
 from jaxfm.data.table import as_vector, is_ordered, listing
 
 
@@ -46,13 +47,15 @@ def read_target(y: Any, n_rows: int) -> pa.Array:
     if len(vector) != n_rows:
         raise ValueError(f"X has {n_rows:,} rows but y has {len(vector):,} values.")
     if vector.null_count:
-        raise ValueError(
-            f"The target is missing in {vector.null_count:,} of {n_rows:,} rows, first in row "
-            f"{gaps(vector).argmax()} (counting from 0). Drop those rows or fill them in."
+        raise RowError(
+            "The target is missing in",
+            gaps(vector).argmax(),
+            " (counting from 0). Drop those rows or fill them in.",
+            f"{vector.null_count:,} of {n_rows:,} rows, first in ",
         )
     values = decoded(vector)
     if pa.types.is_floating(values.type) and (infinite := np.isinf(to_numpy(values))).any():
-        raise ValueError(f"The target is infinite in row {infinite.argmax()} (counting from 0).")
+        raise RowError("The target is infinite in", infinite.argmax(), " (counting from 0).")
     return vector
 
 

@@ -1,12 +1,15 @@
 """A solver's chains, each on its own part of a mesh. A point solver has one chain."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import jax
+import scipy.linalg  # noqa: F401  # It loads the LAPACK that XLA calls, so that its threads can be limited.
 from jaxtyping import PRNGKeyArray
+from threadpoolctl import ThreadpoolController
 
 from jaxfm import processes
 from jaxfm.backend import costs
@@ -26,7 +29,7 @@ class Chains:
             problem if len(self._meshes) == 1 else replace(problem, mesh=self._meshes[0])
         )
         self._data = [place(mesh, self.run.data) for mesh in self._meshes]
-        self.first = self.run.init()
+        self.first, self._libraries = self.run.init(), ThreadpoolController()
 
     def placed(self, states: States) -> States:
         meshes = self._meshes * self.count
@@ -44,20 +47,25 @@ class Chains:
                 results.append((state, jax.device_get(jax.block_until_ready(figures))))
             return results
 
-        if n_parts == 1:
-            parts = [on_part(0)]
-        else:
-            # Each part of the mesh compiles for itself, and threads let them do so at once.
-            threads = ThreadPoolExecutor(n_parts)
-            pending = threads.map(on_part, range(n_parts))
-            threads.shutdown(wait=False)
-            parts = list(pending)
+        # At a high rank LAPACK would start threads of its own, which spin against XLA's for the cores.
+        with self._libraries.limit(limits=1, user_api="blas"):
+            parts = _at_once(on_part, n_parts)
         results = [parts[chain % n_parts][chain // n_parts] for chain in range(self.count)]
         return tuple(state for state, _ in results), [figures for _, figures in results]
 
     def draw(self, state: Any) -> Draw:
         """On the host."""
         return without_padding(jax.device_get(self.run.draw(state)), self._n_features)
+
+
+def _at_once(work: Callable[[int], Any], count: int) -> list[Any]:
+    """Each part of a mesh compiles for itself, and threads let them do so side by side."""
+    if count == 1:
+        return [work(0)]
+    threads = ThreadPoolExecutor(count)
+    pending = threads.map(work, range(count))
+    threads.shutdown(wait=False)
+    return list(pending)
 
 
 def _parts_of_mesh(problem: Problem, n_chains: int) -> list[Any]:
