@@ -13,7 +13,7 @@ from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.beliefs import batches, summarise
 from jaxfm.workflow.convergence import effective_size, rhat
 from jaxfm.workflow.diagnose import monitored
-from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior
+from jaxfm.workflow.fitted import Fitted, check_fitted, check_posterior, loss_name
 from jaxfm.workflow.inputs import labelled_rows
 from jaxfm.workflow.interactions import CentredFactors, Features, field_strengths
 from jaxfm.workflow.predict import label_probabilities
@@ -82,7 +82,8 @@ def calibration(fitted: Fitted, X: Any, y: Any = None) -> "Figure":
         _plot_shares(axes, _LEVELS, covered.mean(1), len(encoded))
         axes.set(xlabel="level of the interval", ylabel="share of rows inside it")
     else:
-        predicted, labels = summarise(fitted, rows, label_probabilities), fitted.labels or ()
+        predicted = summarise(fitted, rows, label_probabilities)
+        labels = fitted.labels or ()
         happened = encoded == np.arange(len(labels))[:, None]
         curves: dict[str, Any] = {_short(label): code for code, label in enumerate(labels)}
         if isinstance(fitted.task, Binary):
@@ -106,7 +107,7 @@ def learning_curve(fitted: Fitted) -> "Figure":
     trace = check_fitted(fitted).trace
     if "loss" not in trace:
         raise ValueError("learning_curve needs the losses that Gibbs, ALS and SGD record; this fit has none.")
-    name, power = {Regression: ("RMSE", 0.5), Ranking: ("loss", 1)}.get(type(fitted.task), ("log loss", 1))
+    name, power = loss_name(fitted.task)
     curves = {"loss": "training, one draw" if fitted.is_posterior else "training"}
     if "validation_loss" in trace:
         curves["validation_loss"] = "validation" + ", draws so far" * fitted.is_posterior
@@ -114,8 +115,8 @@ def learning_curve(fitted: Fitted) -> "Figure":
     axes, steps = figure.subplots(), trace["step"][trace["chain"] == 0]
     for number, (key, label) in enumerate(curves.items()):
         losses = trace[key].reshape(-1, len(steps)).T ** power
-        # Later chains add to the first one's average, so only its curve starts from nothing.
-        losses = losses if key == "loss" else losses[:, 0]
+        # Validation averages the draws of all chains, and the last to take a step has seen them all.
+        losses = losses if key == "loss" else losses[:, -1]
         lines = axes.plot(steps, losses, color=f"C{number}", linewidth=1.2, marker="." * (len(steps) < 30))
         lines[0].set_label(label)
     if "validation_ndcg" in trace:

@@ -58,6 +58,12 @@ def test_the_learning_curve_shows_each_chains_rmse():
     )
 
 
+def test_the_validation_curve_is_the_last_chains():
+    _, fitted = planted()
+    judged = replace(fitted, trace={**fitted.trace, "validation_loss": 4.0 ** fitted.trace["chain"]})
+    assert set(plot.learning_curve(judged).axes[0].lines[-1].get_ydata()) == {2}
+
+
 def test_field_strength_peaks_at_the_planted_pair():
     axes = plot.field_strength(planted()[1]).axes[0]
     cells = axes.images[0].get_array()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.backend import costs
@@ -67,6 +67,13 @@ def summarise(fitted: Fitted, groups: list[Batch], summary: Summary, settings: A
     return jax.tree.unflatten(structure, results)
 
 
+def has_unseen(fitted: Fitted, matrix: csr_array) -> Bool[np.ndarray, " rows"]:
+    unseen = np.flatnonzero(matrix.indices >= fitted.encoder.n_features)
+    found = np.zeros(matrix.shape[0], bool)
+    found[matrix.indptr.searchsorted(unseen, side="right") - 1] = True
+    return found
+
+
 def _groups(fitted: Fitted, matrix: csr_array) -> list[Order]:
     """A posterior's doubt of unseen features is dear, so in a large job the rows that have any go apart."""
     n_rows = matrix.shape[0]
@@ -74,28 +81,29 @@ def _groups(fitted: Fitted, matrix: csr_array) -> list[Order]:
         return [slice(None)]
     # Every draw reads its own table, which goes faster when rows that share a feature are neighbours.
     order = np.argsort(matrix.indices[np.minimum(matrix.indptr[:-1], matrix.nnz - 1)])
-    unseen, is_new = np.flatnonzero(matrix.indices >= fitted.encoder.n_features), np.zeros(n_rows, bool)
-    is_new[matrix.indptr.searchsorted(unseen, side="right") - 1] = True
+    is_new = has_unseen(fitted, matrix)
     return [rows for rows in (order[~is_new[order]], order[is_new[order]]) if len(rows)]
 
 
 def _batch(
     fitted: Fitted, whole: csr_array, y: Float[np.ndarray, " rows"] | None, rows: Order, mesh: Mesh | None
 ) -> Batch:
-    matrix, n_features = whole if isinstance(rows, slice) else whole[rows], fitted.encoder.n_features
-    size, steps = _chunk_rows(fitted, matrix, n_local(mesh)), 1 if matrix.shape[0] < 1024 else 4
+    matrix = whole if isinstance(rows, slice) else whole[rows]
+    n_features = fitted.encoder.n_features
+    size = _chunk_rows(fitted, matrix, n_local(mesh))
+    steps = 1 if matrix.shape[0] < 1024 else 4
     if fields := fitted.model_fields:
         packed, places = pack_by_field(matrix, size, fitted.column_fields, fields.count, steps=steps)
     else:
         packed, places = pack(matrix, size, steps=steps)
     index, scorer = np.asarray(packed.rows.index), None
-    if has_unseen := bool(matrix.indices.max(initial=0) >= n_features):
+    if is_new := bool(matrix.indices.max(initial=0) >= n_features):
         index[index >= n_features] -= n_features + fitted.encoder.n_fields
     if fitted.overlay:
         used, index[index >= 0] = np.unique(index[index >= 0], return_inverse=True)
         scorer = _scorer(fitted, used, round_up(min(matrix.nnz + 1, n_features), least=32, steps=1), mesh)
     slots = np.zeros(index.shape[:2], "f4") if y is None else in_slots(y[rows], packed, places)
-    return Batch(rows, packed, places, slots.reshape(index.shape[:2]), has_unseen, scorer, mesh)
+    return Batch(rows, packed, places, slots.reshape(index.shape[:2]), is_new, scorer, mesh)
 
 
 def _scorer(fitted: Fitted, features: Int[np.ndarray, " features"], size: int, mesh: Mesh | None) -> Scorer:
@@ -114,7 +122,8 @@ def _whole_scorer(fitted: Fitted, mesh: Mesh | None) -> Scorer:
 
 def _chunk_rows(fitted: Fitted, matrix: csr_array, n_devices: int) -> int:
     """One of a few sizes, so that any run of calls compiles a handful of times."""
-    width, room = round_up(matrix.nnz // max(matrix.shape[0], 1), steps=1), costs().chunk_bytes
+    width = round_up(matrix.nnz // max(matrix.shape[0], 1), steps=1)
+    room = costs().chunk_bytes
     if fields := fitted.model_fields:
         width = max(width, fields.count) * fitted.model.width(fields.count) // fitted.model.rank
     if not fields or fitted.is_posterior:

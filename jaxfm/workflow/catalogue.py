@@ -39,6 +39,11 @@ class Catalogue(NamedTuple):
     matrix: csr_array
     columns: tuple[int, ...]
 
+    @property
+    def features(self) -> Int[np.ndarray, " items"]:
+        """Each item's own, which is the first of its row."""
+        return self.matrix.indices[self.matrix.indptr[:-1]]
+
     def find(self, cells: pa.Array) -> Int[np.ndarray, " cells"]:
         return np.append(self.places, UNSEEN)[self.labels.find(read_ids(cells, self.name))]
 
@@ -56,10 +61,8 @@ def whole_catalogue(encoder: Encoder, lookups: Lookups | None, field: int) -> Ca
     columns: tuple[int, ...]
     if isinstance(encoder.code, MatrixCode):
         features, columns = features[features < encoder.code.n_columns], ()
-        name, labels = (
-            encoder.field_names[field],
-            Vocabulary(encoder.code.columns[features], pa.nulls(0, TEXT)),
-        )
+        name = encoder.field_names[field]
+        labels = Vocabulary(encoder.code.columns[features], pa.nulls(0, TEXT))
         ids = from_numpy(labels.integers)
     else:
         column = int(encoder.firsts.searchsorted(features[0], side="right")) - 1
@@ -75,8 +78,7 @@ def whole_catalogue(encoder: Encoder, lookups: Lookups | None, field: int) -> Ca
     shape = len(features), encoder.n_features + encoder.n_fields
     matrix = csr_array((np.ones(len(features), "f4"), features, np.arange(len(features) + 1)), shape)
     if lookups and columns[1:]:
-        found = lookups.matrix[features]
-        matrix = beside(matrix, beside(found, _as_gaps(encoder, columns[1:], np.diff(found.indptr) == 0)))
+        matrix = beside(matrix, _or_gaps(encoder, columns[1:], lookups.matrix[features]))
     return Catalogue(name, field, ids, labels, np.arange(len(ids)), matrix, columns)
 
 
@@ -89,12 +91,8 @@ def chosen_catalogue(encoder: Encoder, whole: Catalogue, candidates: Any) -> Cat
         given = dict(zip(names, read_columns(candidates, names), strict=True))
     elif isinstance(candidates, str) or not hasattr(candidates, "__len__"):
         raise TypeError(f"candidates must be a list of ids or a table, not {candidates!r}.")
-    ids = read_ids(
-        given[whole.name]
-        if given
-        else as_vector(list(candidates) if isinstance(candidates, set | range) else candidates),
-        whole.name,
-    )
+    listed = list(candidates) if isinstance(candidates, set | range) else candidates
+    ids = read_ids(given[whole.name] if given else as_vector(listed), whole.name)
     if ids.null_count:
         raise ValueError("candidates has a missing id.")
     labels = vocabulary(ids)
@@ -102,25 +100,22 @@ def chosen_catalogue(encoder: Encoder, whole: Catalogue, candidates: Any) -> Cat
     rows = np.sort(first)
     ids, given = ids.take(from_numpy(rows)), take_rows(given, rows)
     known = whole.find(ids)
-    if not whole.columns and (known == UNSEEN).any():
-        raise ValueError(
-            f"The column {ids[known.argmin()]} is not among the items of the field {whole.name!r}."
-        )
+    places = rows.searchsorted(first)
     if not whole.columns:
-        return Catalogue(
-            whole.name, whole.field, ids, labels, rows.searchsorted(first), whole.matrix[known], ()
-        )
+        if (known == UNSEEN).any():
+            raise ValueError(
+                f"The column {ids[known.argmin()]} is not among the items of the field {whole.name!r}."
+            )
+        return Catalogue(whole.name, whole.field, ids, labels, places, whole.matrix[known], ())
     own = [at for at, name in enumerate(encoder.kinds) if name in given or name == whole.name]
     matrix = design_of_columns(encoder, given | {whole.name: ids}, own)
     if looked_up := [at for at in whole.columns if at not in own]:
         found = whole.matrix[known.clip(0)]
-        is_kept = np.isin(columns_of(encoder)[found.indices], looked_up) & np.repeat(
-            known != UNSEEN, np.diff(found.indptr)
-        )
-        found = keep_entries(found, is_kept)
-        matrix = beside(matrix, beside(found, _as_gaps(encoder, looked_up, np.diff(found.indptr) == 0)))
+        is_known = np.repeat(known != UNSEEN, np.diff(found.indptr))
+        found = keep_entries(found, is_known & np.isin(columns_of(encoder)[found.indices], looked_up))
+        matrix = beside(matrix, _or_gaps(encoder, looked_up, found))
     columns = tuple(dict.fromkeys([*whole.columns, *own]))
-    return Catalogue(whole.name, whole.field, ids, labels, rows.searchsorted(first), matrix, columns)
+    return Catalogue(whole.name, whole.field, ids, labels, places, matrix, columns)
 
 
 def query_design(encoder: Encoder, catalogue: Catalogue, queries: Any) -> csr_array:
@@ -176,14 +171,13 @@ def read_exclude(
             f"exclude has the columns {listing(others)}, but the queries have none of them to match on. "
             f"To exclude items for every query, pass the column {catalogue.name!r} alone."
         )
-    keys, own = np.zeros(n_rows(queries), np.int64), np.zeros(n_rows(exclude), np.int64)
+    keys = np.zeros(n_rows(queries), np.int64)
+    own = np.zeros(n_rows(exclude), np.int64)
     for number, name in enumerate([name for name in shared if name in names] or shared):
         mine, theirs = (read_ids(read_columns(table, [name])[0], name) for table in (queries, exclude))
         labels = vocabulary(mine)
-        keys, own = (
-            keys * (len(labels) + 2) + _codes(labels, mine),
-            own * (len(labels) + 2) + _codes(labels, theirs),
-        )
+        keys = keys * (len(labels) + 2) + _codes(labels, mine)
+        own = own * (len(labels) + 2) + _codes(labels, theirs)
         if number:
             keys, own = np.split(np.unique(np.append(keys, own), return_inverse=True)[1], [len(keys)])
     items = catalogue.find(read_columns(exclude, [catalogue.name])[0])
@@ -222,16 +216,18 @@ def _codes(labels: Vocabulary, ids: pa.Array) -> Int[np.ndarray, " ids"]:
     return np.where(found == UNSEEN, gaps(ids), found + 2)
 
 
-def _as_gaps(encoder: Encoder, columns: Sequence[int], is_missing: Bool[np.ndarray, " rows"]) -> csr_array:
-    """The entries of a gap in these columns, for the missing rows."""
+def _or_gaps(encoder: Encoder, columns: Sequence[int], found: csr_array) -> csr_array:
+    """Looked-up rows, in which an empty one gets the entries of a gap in these columns."""
     names = encoder.column_names or []
+    missing = np.flatnonzero(np.diff(found.indptr) == 0)
     gap = design_of_columns(encoder, {names[at]: [None] for at in columns}, columns, warns=False)
-    return at_rows(gap[np.zeros(is_missing.sum(), int)], np.flatnonzero(is_missing), len(is_missing))
+    return beside(found, at_rows(gap[np.zeros_like(missing)], missing, found.shape[0]))
 
 
 def beside(one: csr_array, two: csr_array) -> csr_array:
     """The entries of both, row by row. A sum would merge the repeats that stand for unseen features."""
-    data, indices = np.empty(one.nnz + two.nnz, "f4"), np.empty(one.nnz + two.nnz, "i4")
+    data = np.empty(one.nnz + two.nnz, "f4")
+    indices = np.empty(one.nnz + two.nnz, "i4")
     for part, starts in ((one, one.indptr[:-1] + two.indptr[:-1]), (two, one.indptr[1:] + two.indptr[:-1])):
         places = spread(starts, np.diff(part.indptr))
         data[places], indices[places] = part.data, part.indices

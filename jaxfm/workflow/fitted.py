@@ -22,7 +22,7 @@ from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Binary, Ranking, Regression, Task, plain
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.catalogue import Catalogue, whole_catalogue
-from jaxfm.workflow.loop import Ending, patience_of
+from jaxfm.workflow.loop import Ending
 from jaxfm.workflow.newcomer import Expectations, Newcomer, uncached
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
 
@@ -170,13 +170,10 @@ class Fitted:
         return vars(replace(self, solver=solver, ending=None, encoder=uncached(self.encoder)))
 
     def __repr__(self) -> str:
-        source = (
-            "given parameters" if self.solver is None else f"{self.solver.describe()} on {self.n_rows:,} rows"
-        )
-        lines = [
-            f"{type(self.task).__name__} {type(self.model).__name__} of rank {self.model.rank}, from {source}"
-        ]
-        lines[0] += ", updates included" * bool(self.overlay or self.saved_newcomer)
+        source = f"{self.solver.describe()} on {self.n_rows:,} rows" if self.solver else "given parameters"
+        source += ", updates included" * bool(self.overlay or self.saved_newcomer)
+        kind = f"{type(self.task).__name__} {type(self.model).__name__}"
+        lines = [f"{kind} of rank {self.model.rank}, from {source}"]
         lines += [f"  {line}" for line in self.encoder.describe()]
         if isinstance(self.task, Ranking):
             lines.append(self._ranks(self.task))
@@ -200,7 +197,7 @@ class Fitted:
         loss = f" ({task.loss} loss)" * bool(task.loss)
         if task.item is None:
             return f"ranks the rows of each {task.group!r}{loss}"
-        columns = self.catalogue(field_number(self.encoder, task.item, "item", self.one_hot)).columns
+        columns = ranked_catalogue(self).columns
         found = listing([(self.encoder.column_names or [])[at] for at in columns[1:]])
         use = ", but only SGD learns from that" * (task.loss == "squared")
         return f"ranks {task.item!r}{loss}" + f", and looks up {found} by it{use}" * bool(found)
@@ -208,17 +205,27 @@ class Fitted:
     def _losses(self) -> list[str]:
         if "loss" not in self.trace:
             return []
-        name, power = {Regression: ("RMSE", 0.5), Ranking: ("loss", 1)}.get(type(self.task), ("log loss", 1))
+        name, power = loss_name(self.task)
         is_ranking, steps = isinstance(self.task, Ranking), self.trace["step"]
-        held_out, at = self.trace.get("validation_ndcg" if is_ranking else "validation_loss"), -1
-        if held_out is not None and patience_of(self.solver, self.task):
-            at = int(held_out.argmax() if is_ranking else held_out.argmin())
+        held_out = self.trace.get("validation_ndcg" if is_ranking else "validation_loss")
+        at = steps.searchsorted(self.trace["best_step"][-1]) if "best_step" in self.trace else -1
         loss = self.trace["loss"][at] ** power
         lines = [f"training {name}{' of one draw' * self.is_posterior}: {loss:.4g}, during step {steps[at]}"]
         if held_out is not None:
             name = "NDCG@10" if is_ranking else name
             lines.append(f"validation {name}: {held_out[at] ** power:.4g}, at step {steps[at]}")
         return lines
+
+
+def loss_name(task: Task) -> tuple[str, float]:
+    """How the trace's loss is shown: a name, and the power that it is raised to."""
+    return {Regression: ("RMSE", 0.5), Ranking: ("loss", 1)}.get(type(task), ("log loss", 1))
+
+
+def ranked_catalogue(fitted: Fitted) -> Catalogue:
+    """The items of a `Ranking(item=)`."""
+    assert isinstance(fitted.task, Ranking)
+    return fitted.catalogue(field_number(fitted.encoder, fitted.task.item, "item", fitted.one_hot))
 
 
 def check_fitted(fitted: Fitted) -> Fitted:

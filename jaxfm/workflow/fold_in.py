@@ -48,12 +48,12 @@ def fold_in(
     """The new factors of `features`, whose entries in the rows' `queries` are `live`."""
     task = fitted.plain_task
     assert fitted.counts is not None and isinstance(task, Ranking)
-    own = catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]
-    first, popularity = fitted.weights_of(features)[0, :, 1:-1], fitted.counts[own]
+    first = fitted.weights_of(features)[0, :, 1:-1]
+    popularity = fitted.counts[catalogue.features]
 
     def pools(items: Int[np.ndarray, " items"]) -> Pool:
         found = tower(fitted, catalogue.matrix[items], len(items))
-        return Pool(found.score[0], found.factors[0])
+        return Pool(found.score[:, 0], found.factors[:, 0])
 
     if task.loss == "squared":
         items, numbers = np.unique(chosen, return_inverse=True)
@@ -66,9 +66,8 @@ def fold_in(
     every = pools(rivals), rivals, (n_hands / (_RIVALS * chance[rivals])).astype("f4")
     hands = jax.device_put([jax.tree.map(itemgetter(np.s_[at::n_hands]), every) for at in range(n_hands)])
     own_parts = pools(chosen), chosen, (rows.weight * confidence(rows.y)).astype("f4")
-    return first + _descend(
-        task, live, tower(fitted, queries, len(chosen)).factors[0], freedom(), own_parts, hands
-    )
+    sums = tower(fitted, queries, len(chosen)).factors[:, 0]
+    return first + _descend(task, live, sums, freedom(), own_parts, hands)
 
 
 def _least_squares(
@@ -82,7 +81,8 @@ def _least_squares(
     """The objective of `ALS`, solved exactly for ids without old rows. `met` sums confidences by item."""
     assert fitted.counts is not None
     field, hyper = fitted.encoder.fields[features[0]], fitted.draws.hyper
-    (flat, per_row), identity = np.asarray(hyper["penalty"])[0, field], np.eye(fitted.model.rank)
+    flat, per_row = np.asarray(hyper["penalty"])[0, field]
+    identity = np.eye(fitted.model.rank)
     base = np.asarray(hyper["unobserved"])[0] * gram + (flat + 1e-6) * identity
     mean, covariance = (part[0, field] for part in fitted.expectations.partner_moments)
     each = (covariance + np.outer(mean, mean))[1:, 1:] + per_row * identity
@@ -123,14 +123,8 @@ def _descend(
         return list(padded.reshape(height, -1, *values.shape[1:]).swapaxes(0, 1).copy())
 
     (scores, factors), ids, weight = own
-    given = list(
-        zip(
-            map(Pool._make, zip(chunks(scores), chunks(factors), strict=True)),
-            chunks(ids),
-            chunks(weight),
-            strict=True,
-        )
-    )
+    own_pools = map(Pool._make, zip(chunks(scores), chunks(factors), strict=True))
+    given = list(zip(own_pools, chunks(ids), chunks(weight), strict=True))
     shape = live.shape[1], freedom[0].root.shape[1]
     prior = np.empty(shape)
     for members, _, before, after in freedom:
@@ -169,8 +163,6 @@ def _loss(
     rival_ids: Array,
     stands_for: Array,
 ) -> Float[Array, ""]:
-    own, others = (
-        chosen.own + (queries * chosen.factors).sum(-1),
-        rivals.own + matmul(queries, rivals.factors.T),
-    )
+    own = chosen.own + (queries * chosen.factors).sum(-1)
+    others = rivals.own + matmul(queries, rivals.factors.T)
     return weight @ task.choice_deviance(own, others, stands_for, ids[:, None] == rival_ids) / 2

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.encoder import design
-from jaxfm.data.table import as_vector, is_table, n_rows, split_target, take_rows
+from jaxfm.data.table import as_vector, column_names, is_table, n_rows, split_target, take_rows
 from jaxfm.io import Labelled
 from jaxfm.io.libsvm import stacked_rows
 from jaxfm.tasks.target import is_numeric, read_target
@@ -50,15 +50,25 @@ def counted_rows(X: Any, y: Any, weights: Any) -> tuple[Any, pa.Array, Hashable,
     weight = read_weights(weights, len(target))
     if not weight.all():
         counted = np.flatnonzero(weight)
-        X, target, weight = take_rows(X, counted), target.take(from_numpy(counted)), weight[counted]
+        X = take_rows(X, counted)
+        target = target.take(from_numpy(counted))
+        weight = weight[counted]
     return X, target, name, weight
 
 
+def or_target(fitted: Fitted, X: Any, y: Any) -> Any:
+    """`y`, or else the name of the fit's target column, which a table of choices may lack."""
+    if y is not None or not is_table(X):
+        return y
+    is_optional = getattr(fitted.task, "item", None) is not None
+    return None if is_optional and str(fitted.target) not in map(str, column_names(X)) else fitted.target
+
+
 def labelled_rows(fitted: Fitted, X: Any, y: Any) -> tuple[csr_array, Float[np.ndarray, " rows"]]:
-    """The design matrix and encoded target of rows to be judged. `y` is by default the fit's column."""
+    """The design matrix and encoded target of rows to be judged."""
     matrices, targets = [], []
     for chunk in X if is_stream(X) else [X]:
-        rows, target, _ = separate(chunk, fitted.target if y is None and is_table(chunk) else y)
+        rows, target, _ = separate(chunk, or_target(fitted, chunk, y))
         matrices.append(design(fitted.encoder, rows))
         targets.append(fitted.task.encode(target, fitted.units))
     if not sum(map(len, targets)):

@@ -1,7 +1,6 @@
 """Which features interact, and how strongly. Everything here is made of pair weights within one draw."""
 
 from collections.abc import Iterable, Iterator
-from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.workflow.fitted import Fitted, check_plain
+from jaxfm.workflow.inputs import read_count
 from jaxfm.workflow.predict import tail_shares
 
 Features = Int[np.ndarray, " features"]
@@ -62,8 +62,7 @@ def interactions(fitted: Fitted, k: int = 20, level: float = 0.9) -> Interaction
         >>> interactions(jaxfm.from_params(jaxfm.FMParams(0.0, np.zeros(3), factors)), k=1)[0][:3]
         ('x1', 'x2', -6.0)
     """
-    if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
-        raise ValueError(f"k must be a whole number of at least 1, not {k!r}.")
+    k = read_count(k)
     shares, factors = tail_shares(level), CentredFactors(fitted, "interactions")
     candidates, is_exact = _search(factors, k)
     means = np.concatenate([weights.mean(0) for weights in factors.pair_weights(candidates)])
@@ -76,7 +75,8 @@ def interactions(fitted: Fitted, k: int = 20, level: float = 0.9) -> Interaction
     )
     if fitted.n_draws < 2:
         figures[:, 1:] = np.nan
-    names, rows = fitted.encoder.names, zip(pairs.T.tolist(), figures.tolist(), strict=True)
+    names = fitted.encoder.names
+    rows = zip(pairs.T.tolist(), figures.tolist(), strict=True)
     return Interactions((Interaction(names[i], names[j], *row) for (i, j), row in rows), is_exact)
 
 
@@ -169,7 +169,8 @@ def _search(factors: CentredFactors, k: int) -> tuple[Pairs, bool]:
     affordable = max(_WORK // max(n_pairs * factors.rank, 1), _LEAST_SCREEN)
     # An odd step keeps the opposite errors of overrelaxed draws.
     step = 1 if affordable >= factors.n_draws else int(-(-factors.n_draws // affordable)) | 1
-    wanted, draws = k if step == 1 else 4 * k + _SPARE_CANDIDATES, slice(None, None, step)
+    wanted = k if step == 1 else 4 * k + _SPARE_CANDIDATES
+    draws = slice(None, None, step)
 
     pairs, sizes, floor = np.zeros((2, 0), int), np.zeros(0, np.float32), -1.0
     for number, (a, b) in enumerate(tiles):
@@ -182,7 +183,8 @@ def _search(factors: CentredFactors, k: int) -> tuple[Pairs, bool]:
         if a == b:
             is_candidate &= first[:, None] < second
         i, j = np.divmod(np.flatnonzero(is_candidate), len(second))
-        pairs, sizes = np.hstack([pairs, [first[i], second[j]]]), np.append(sizes, tile[i, j])
+        pairs = np.hstack([pairs, [first[i], second[j]]])
+        sizes = np.append(sizes, tile[i, j])
         if len(sizes) >= wanted:
             best = np.argpartition(-sizes, wanted - 1)[:wanted]
             pairs, sizes, floor = pairs[:, best], sizes[best], sizes[best[-1]]

@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
+from jaxfm.io.libsvm import stacked_rows
+
 MOST_ROWS, MOST_ROWS_OF_AN_ID = 2**18, 64
 Features = Int[np.ndarray, " features"]
 
@@ -24,11 +26,7 @@ class Observed(NamedTuple):
         return Observed(self.matrix[rows], self.y[rows], self.weight[rows])
 
     def then(self, other: "Observed") -> "Observed":
-        """Unlike SciPy's stacking, this never sums the repeats that stand for unseen features."""
-        one, two = self.matrix, other.matrix
-        arrays = np.append(one.data, two.data), np.append(one.indices, two.indices)
-        shape = one.shape[0] + two.shape[0], max(one.shape[1], two.shape[1])
-        matrix = csr_array((*arrays, np.append(one.indptr, one.nnz + two.indptr[1:])), shape)
+        matrix = stacked_rows([self.matrix, other.matrix])
         return Observed(matrix, np.append(self.y, other.y), np.append(self.weight, other.weight))
 
     def renumbered(self, indices: Int[np.ndarray, " entries"], width: int) -> "Observed":

@@ -189,7 +189,8 @@ class Expectations:
         counts = self.counts
         if counts is None:
             counts = self.encoder.seen / np.bincount(self.encoder.fields)[self.encoder.fields]
-        shares, entries = _averaging(self.encoder, counts), np.bincount(self.encoder.fields, counts)
+        shares = _averaging(self.encoder, counts)
+        entries = np.bincount(self.encoder.fields, counts)
         # The rows, by weight: an id column or a dense amount has an entry in each.
         entries = entries / np.append(entries[list(self.one_hot)], counts).max()
         # Amounts are mostly centred, so only ids add to the mean.

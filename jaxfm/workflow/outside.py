@@ -86,9 +86,12 @@ def on_device(fitted: Fitted) -> Fitted:
     """Check draws from outside and move them. Gathers on the device are unchecked, so sizes must be right."""
     if isinstance(fitted.task, Ordinal) != ("cutpoints" in fitted.hyper):
         raise ValueError('Ordinal needs "cutpoints" in the dict of samples, and no other task takes them.')
-    n, fields, own = fitted.encoder.n_features, fitted.encoder.n_fields, fitted.model_fields
+    n = fitted.encoder.n_features
+    fields = fitted.encoder.n_fields
+    own = fitted.model_fields
     width = fitted.model.width(own.count if own else 1)
-    k, rest = fitted.model.linear + width, named_arrays(blank_params(fitted.model, own)) if own else {}
+    k = fitted.model.linear + width
+    rest = named_arrays(blank_params(fitted.model, own)) if own else {}
     if own and len(own.numbers) != n:
         raise ValueError(f"fields must have {n:,} items.")
     shapes: dict[str, tuple[int, ...]] = {name: part.shape for name, part in rest.items()} | {

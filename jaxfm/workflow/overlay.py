@@ -1,12 +1,12 @@
 """The features that updates have changed, laid over a fit's tables so that those are never copied."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxfm.backend import aligned
 from jaxfm.models.core import with_tables
 from jaxfm.solvers.problem import Draw
 from jaxfm.workflow.journal import Journal
@@ -39,18 +39,16 @@ def tables(
     def rows_of(table: np.ndarray) -> np.ndarray:
         table = table[draws]
         # A feature beyond the tables is either changed or unseen, so the row that it borrows is never read.
-        return table.take(
-            padded, axis=1, mode="clip", out=aligned((len(table), len(padded), *table.shape[2:]))
-        )
+        room = aligned((len(table), len(padded), *table.shape[2:]))
+        return table.take(padded, axis=1, mode="clip", out=room)
 
     linear, factors = (rows_of(np.asarray(table)) for table in whole.params[1:3])
     hyper: dict[str, Any] = dict(whole.hyper)
     if has_noise := "noise_weights" in hyper:
         hyper["noise_weights"] = noise = rows_of(np.asarray(hyper["noise_weights"]))
     changed = overlay.changed if overlay else {}
-    for place in (
-        np.flatnonzero(np.isin(keys, list(changed))) if len(keys) > len(changed) else range(len(keys))
-    ):
+    places = np.flatnonzero(np.isin(keys, list(changed))) if len(keys) > len(changed) else range(len(keys))
+    for place in places:
         if (weights := changed.get(keys[place])) is not None:
             linear[:, place], factors[:, place] = weights[draws, 0], weights[draws, 1:-1]
             if has_noise:
@@ -61,10 +59,3 @@ def tables(
 def stacked(draws: Draw) -> Weights:
     linear, factors = draws.params[1:3]
     return np.dstack([linear, factors, draws.hyper.get("noise_weights", np.ones_like(np.asarray(linear)))])
-
-
-def aligned(shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
-    """JAX takes over an array on a 64-byte boundary without copying it, which halves the peak memory."""
-    room = np.empty(math.prod(shape) + 16, np.float32)
-    first = -room.ctypes.data % 64 // 4
-    return room[first : first + math.prod(shape)].reshape(shape)

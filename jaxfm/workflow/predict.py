@@ -103,7 +103,8 @@ def evaluate(
     has_interval = has_density and not isinstance(task, Binary)
     shares = tail_shares(0.9) if has_interval else None
     found = summarise(fitted, batches(fitted, matrix, encoded, mesh), _figures, shares)
-    predicted, log_density = _restore(fitted, found["mean"]), float(found["log_density"].mean(dtype=float))
+    predicted = _restore(fitted, found["mean"])
+    log_density = float(found["log_density"].mean(dtype=float))
     standardised = units.standard_levels()[encoded.astype(int)] if isinstance(task, Ordinal) else encoded
     if isinstance(task, Binary):
         figures = {"auc": metrics.auc(encoded == 1, predicted)}

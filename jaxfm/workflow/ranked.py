@@ -29,8 +29,8 @@ from jaxfm.workflow.catalogue import (
     query_design,
     read_exclude,
 )
-from jaxfm.workflow.fitted import Fitted, field_number
-from jaxfm.workflow.inputs import counted_rows, is_stream, read_weights, separate
+from jaxfm.workflow.fitted import Fitted, ranked_catalogue
+from jaxfm.workflow.inputs import counted_rows, is_stream, or_target, read_weights, separate
 from jaxfm.workflow.scoring import mean
 from jaxfm.workflow.towers import score_blocks
 
@@ -91,24 +91,16 @@ def design_for(fitted: Fitted, X: Any) -> csr_array:
     return beside(others, design_of_columns(encoder, table, [group], warns=False))
 
 
-def ranked_catalogue(fitted: Fitted) -> Catalogue:
-    """The items of a `Ranking(item=)`."""
-    assert isinstance(fitted.task, Ranking)
-    return fitted.catalogue(field_number(fitted.encoder, fitted.task.item, "item", fitted.one_hot))
-
-
 def choices_of(encoder: Encoder, catalogue: Catalogue, matrix: csr_array) -> Choices:
     """Split design rows into their queries and their items."""
-    own = catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]
     chosen = _items_in(catalogue, matrix)
     if (chosen == UNSEEN).any():
         raise ValueError(
             f"Row {chosen.argmin()} has no {catalogue.name!r}, so it is no choice. Drop such rows."
         )
     queries = keep_entries(matrix, ~catalogue.holds(encoder)[matrix.indices])
-    return Choices(
-        queries, chosen, keep_entries(catalogue.matrix, catalogue.matrix.indices < encoder.n_features), own
-    )
+    items = keep_entries(catalogue.matrix, catalogue.matrix.indices < encoder.n_features)
+    return Choices(queries, chosen, items, catalogue.features)
 
 
 class Trial(NamedTuple):
@@ -122,15 +114,15 @@ class Trial(NamedTuple):
     def figures(self, fitted: Fitted, k: int, mesh: Mesh | None = None) -> dict[str, float]:
         totals: dict[str, float] = {}
         for rows, block in score_blocks(fitted, self.queries, self.catalogue, self.excluded, mesh=mesh):
-            scores, relevant = np.asarray(block)[: len(rows), : len(self.catalogue.ids)], self.relevant[rows]
+            scores = np.asarray(block)[: len(rows), : len(self.catalogue.ids)]
+            relevant = self.relevant[rows]
             last = max(scores.shape[1] - k, 0)
             least = np.maximum(np.partition(scores, last)[:, last, None], np.finfo("f4").min)
             query, item = np.divmod(np.flatnonzero(scores >= least), scores.shape[1])
             gain = relevant[query, item].astype(float) if len(query) else np.zeros(0)
             owners = relevant.nonzero()[0], np.ones(relevant.nnz)
-            for name, values in metrics.ranking_figures(
-                query, scores[query, item], gain, owners, len(rows), k
-            ).items():
+            found = metrics.ranking_figures(query, scores[query, item], gain, owners, len(rows), k)
+            for name, values in found.items():
                 totals[name] = totals.get(name, 0) + float(values.sum()) / self.queries.shape[0]
         return totals
 
@@ -153,8 +145,7 @@ def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
     assert isinstance(task, Ranking)
     if is_stream(X):
         raise ValueError("Ranking needs all the rows at once, so it takes no stream.")
-    is_named = is_table(X) and (task.item is None or str(fitted.target) in map(str, column_names(X)))
-    X, target, name, _, groups = ranked_rows(task, X, fitted.target if y is None and is_named else y, None)
+    X, target, name, _, groups = ranked_rows(task, X, or_target(fitted, X, y), None)
     if not len(target):
         raise ValueError("There are no rows to evaluate.")
     if groups is not None:
@@ -168,7 +159,8 @@ def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
         items = np.where(items == UNSEEN, len(catalogue.ids) + 1 + vocabulary(cells).find(cells), items)
     else:
         items = _items_in(catalogue, design(encoder, X)) % (len(catalogue.ids) + 1)
-    matrix, excluded = query_design(encoder, catalogue, X), read_exclude(encoder, catalogue, X, exclude, name)
+    matrix = query_design(encoder, catalogue, X)
+    excluded = read_exclude(encoder, catalogue, X, exclude, name)
     first, query = distinct_queries(encoder, catalogue, X, matrix, [excluded.keys] if excluded else [])
     shape = len(first), max(items.max() + 1, len(catalogue.ids))
     relevant = csr_array((np.ones(len(query), bool), (query, items)), shape)
@@ -177,20 +169,16 @@ def trial(fitted: Fitted, X: Any, y: Any, exclude: Any) -> Trial | GroupTrial:
 
 def without_seen(fitted: Fitted, held_out: Trial, training: Choices) -> Trial:
     """If validation hardly ever repeats an id's training items, those are no candidates for that id."""
-    n_items, n_features, fields = (
-        len(held_out.catalogue.ids),
-        fitted.encoder.n_features,
-        fitted.encoder.fields,
-    )
+    encoder, n_items = fitted.encoder, len(held_out.catalogue.ids)
     query, item = held_out.relevant[:, :n_items].nonzero()
     best, least = None, _RARE_REPEATS * len(query)
     for field in set(fitted.one_hot) - {held_out.catalogue.field}:
-        is_own = np.append(fields == field, np.zeros(fitted.encoder.n_fields, bool)) * np.arange(
-            1, n_features + fitted.encoder.n_fields + 1
+        # Each row's id in this field, counted from 1, or 0 if it has none.
+        numbers = np.pad(
+            (encoder.fields == field) * (1 + np.arange(encoder.n_features)), (0, encoder.n_fields)
         )
         keys, own = (
-            (matrix @ is_own[: matrix.shape[1]]).astype(int)
-            for matrix in (held_out.queries, training.queries)
+            (rows @ numbers[: rows.shape[1]]).astype(int) for rows in (held_out.queries, training.queries)
         )
         excluded = excluding(keys, own[own > 0], training.chosen[own > 0], n_items)
         repeats = np.isin(keys[query] * n_items + item, distinct(own * n_items + training.chosen)).sum()
@@ -201,7 +189,7 @@ def without_seen(fitted: Fitted, held_out: Trial, training: Choices) -> Trial:
 
 def _items_in(catalogue: Catalogue, matrix: csr_array) -> Int[np.ndarray, " rows"]:
     number = np.zeros(catalogue.matrix.shape[1])
-    number[catalogue.matrix.indices[catalogue.matrix.indptr[:-1]]] = np.arange(len(catalogue.ids)) + 1
+    number[catalogue.features] = np.arange(len(catalogue.ids)) + 1
     return (matrix @ number[: matrix.shape[1]]).astype(np.int32) - 1
 
 

@@ -109,7 +109,8 @@ def similar(fitted: Fitted, column: Hashable, ids: Any, k: int = 10) -> Lists:
 
 def item_field(fitted: Fitted, queries: Any, item: Hashable | None) -> int:
     """The field that `recommend` chooses from."""
-    encoder, item = fitted.encoder, getattr(fitted.task, "item", None) if item is None else item
+    encoder = fitted.encoder
+    item = getattr(fitted.task, "item", None) if item is None else item
     if item is not None:
         return field_number(encoder, item, "item", fitted.one_hot)
     has = set(map(str, column_names(queries))) if is_table(queries) else set(encoder.field_names)
@@ -124,12 +125,12 @@ def item_field(fitted: Fitted, queries: Any, item: Hashable | None) -> int:
 
 
 def _best(blocks: Iterable[Block], n_queries: int, k: int, catalogue: Catalogue) -> Lists:
-    places, scores = np.zeros((n_queries, k), np.int32), np.full((n_queries, k), -np.inf, np.float32)
+    places = np.zeros((n_queries, k), np.int32)
+    scores = np.full((n_queries, k), -np.inf, np.float32)
     for rows, block in blocks:
         found = min(k, block.shape[1])
-        scores[rows, :found], places[rows, :found] = (
-            np.asarray(part)[: len(rows)] for part in top_k(block, found)
-        )
+        best, at = jax.device_get(top_k(block, found))
+        scores[rows, :found], places[rows, :found] = best[: len(rows)], at[: len(rows)]
     if np.isnan(scores).any() or np.isposinf(scores).any():
         raise FloatingPointError("A score overflows: some values are too large for float32.")
     return _as_ids(catalogue, places, scores > -np.inf), scores
@@ -146,8 +147,9 @@ def _as_ids(catalogue: Catalogue, places: Int[np.ndarray, "queries k"], is_found
 
 def _directions(fitted: Fitted, catalogue: Catalogue) -> Float[jax.Array, "ids stack"]:
     """Unit vectors whose products are the similarities: some draws side by side, each in its own metric."""
-    draws, field = slice(None, None, -(-fitted.n_draws // _SIMILAR_DRAWS)), catalogue.field
-    factors = tower(fitted, catalogue.matrix, len(catalogue.ids), draws).factors
+    draws = slice(None, None, -(-fitted.n_draws // _SIMILAR_DRAWS))
+    field = catalogue.field
+    factors = tower(fitted, catalogue.matrix, len(catalogue.ids), draws).factors.swapaxes(0, 1)
     factors -= factors.mean(1, keepdims=True)
     variances, axes = np.linalg.eigh(fitted.expectations.partner_moments[1][draws, field, 1:, 1:])
     stacked = np.hstack(factors @ (axes * np.sqrt(variances.clip(0))[:, None]).astype("f4"))

@@ -155,7 +155,8 @@ def _doubt(
     assert new.covariance is not None
     _, second, third, fourth = jnp.unstack(powers, axis=-1)
     h = jnp.column_stack([jnp.ones(len(sums), "f4"), sums])
-    mean, factors = new.mean.at[:, 0].set(0), lax.collapse(new.covariance[:, 1:, 1:], 1, 3)
+    mean = new.mean.at[:, 0].set(0)
+    factors = lax.collapse(new.covariance[:, 1:, 1:], 1, 3)
     pulled = (new.covariance * mean[:, None]).sum(-1)
     weighted = lax.collapse(second[:, :, None] * h[:, None], 1, 3)
     singles = dot(matmul(weighted, lax.collapse(new.covariance, 0, 2)) - 2 * matmul(third, pulled), h)

@@ -44,20 +44,21 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "params": named_arrays(fitted.params),
         "hyper": fitted.hyper,
     }
-    groups |= {
-        "trace": fitted.trace,
-        "probes": {} if fitted.probes is None else {"score": probe_scores(fitted)},
-    }
-    groups["features"] = {} if fitted.counts is None else {"counts": fitted.counts}
+    groups["trace"] = fitted.trace
+    groups["probes"] = {"score": probe_scores(fitted)}
+    groups["features"] = {"counts": fitted.counts}
     if fitted.overlay or fitted.saved_newcomer:
-        groups["newcomer"] = {
-            name: part for name, part in fitted.newcomer._asdict().items() if part is not None
-        }
+        groups["newcomer"] = fitted.newcomer._asdict()
     if fitted.model_fields:
         groups["params"]["fields"] = fitted.model_fields.numbers
     if fitted.lookups:
         groups["lookups"] = {name: getattr(fitted.lookups.matrix, name) for name in _CSR}
-    arrays = {f"{group}/{name}": array for group in groups for name, array in groups[group].items()}
+    arrays = {
+        f"{group}/{name}": array
+        for group in groups
+        for name, array in groups[group].items()
+        if array is not None
+    }
     meta = {
         "format": FORMAT,
         "model": {"kind": type(fitted.model).__name__, **asdict(fitted.model)},
@@ -76,11 +77,8 @@ def load(path: str | os.PathLike[str]) -> Fitted:
     with open(path, "rb") as file:
         opening = file.read(9)
     if opening[8:] != b"{":
-        reason = (
-            "is empty or cut short"
-            if len(opening) < 9
-            else "is not a jaxfm model: it is another kind of file"
-        )
+        is_short = len(opening) < 9
+        reason = "is empty or cut short" if is_short else "is not a jaxfm model: it is another kind of file"
         raise ValueError(f"{path} {reason}.")
     if excess := beyond_memory(os.path.getsize(path)):
         raise MemoryError(f"Loading {path} {excess}. Fit it with a lower rank or fewer draws.")
@@ -143,10 +141,9 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     params = FMParams(*(arrays[name] for name in FMParams._fields))
     if not isinstance(model, FM):
         blank = blank_params(model, Fields(arrays["fields"], encoder.n_features))
-        params = with_tables(
-            jax.tree.unflatten(jax.tree.structure(blank), [arrays[name] for name in named_arrays(blank)]),
-            params,
-        )
+        leaves = [arrays[name] for name in named_arrays(blank)]
+        params = with_tables(jax.tree.unflatten(jax.tree.structure(blank), leaves), params)
+    newcomer = groups.get("newcomer")
     return Fitted(
         model=model,
         task=task,
@@ -163,7 +160,5 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
         one_hot=tuple(meta["one_hot"]),
         probes=groups.get("probes", {}).get("score"),
         given_chains=meta["chains"],
-        saved_newcomer=Newcomer._make(map(groups["newcomer"].get, Newcomer._fields))
-        if "newcomer" in groups
-        else None,
+        saved_newcomer=Newcomer._make(map(newcomer.get, Newcomer._fields)) if newcomer else None,
     )

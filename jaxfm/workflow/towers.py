@@ -1,6 +1,7 @@
 """Every query's score of every item, a block of queries at a time.
 
-An FM pools a query's features and an item's apart, so a block is one matrix product for each draw.
+An FM pools a query's features and an item's apart, so a block is one matrix product, or under a link one
+for each draw.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
-from jaxfm.backend import costs
+from jaxfm.backend import aligned, costs
 from jaxfm.data.packed import round_up
 from jaxfm.data.vocabulary import distinct
 from jaxfm.mesh import n_local, place, shard
@@ -23,11 +24,10 @@ from jaxfm.models.fm import FM
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.tasks import Binary, Ordinal, Task
 from jaxfm.tasks.belief import Belief
-from jaxfm.workflow.absorb import entries_of, pooled
-from jaxfm.workflow.beliefs import batches, summarise
+from jaxfm.workflow.absorb import entries_of, noise_factors, pooled
+from jaxfm.workflow.beliefs import batches, has_unseen, summarise
 from jaxfm.workflow.catalogue import Catalogue, Excluded, every_pair
 from jaxfm.workflow.fitted import Fitted
-from jaxfm.workflow.overlay import aligned
 
 _HOST_CELLS, _PAIRS = 2**22, 2**18
 Block = tuple[Int[np.ndarray, " rows"], Float[Array, "queries items"]]
@@ -36,9 +36,9 @@ Block = tuple[Int[np.ndarray, " rows"], Float[Array, "queries items"]]
 class Tower(NamedTuple):
     """Some rows' part in a score. Padding scores minus infinity."""
 
-    score: Float[Array, "draws rows"]  # by themselves
-    factors: Float[Array, "draws rows rank"]
-    noise: Float[Array, "draws rows"]  # their factor on a latent's variance
+    score: Float[Array, "rows draws"]  # by themselves
+    factors: Float[Array, "rows draws rank"]
+    noise: Float[Array, "rows draws"]  # their factor on a latent's variance
 
 
 def score_blocks(
@@ -53,7 +53,8 @@ def score_blocks(
 
     With `rng`, each query is scored under one random draw, and its unseen features are drawn too.
     """
-    is_whole, n_items = catalogue is fitted.catalogue(catalogue.field), len(catalogue.ids)
+    is_whole = catalogue is fitted.catalogue(catalogue.field)
+    n_items = len(catalogue.ids)
     # Candidates differ in number from call to call, so they share fewer sizes.
     size = round_up(n_items, least=64, steps=16 if is_whole else 1)
     is_paired = _needs_pairs(fitted, queries, catalogue) & (rng is None or fitted.model_fields is not None)
@@ -85,10 +86,10 @@ def score_blocks(
         height = n_local(mesh) * _height(-(-len(members) // n_local(mesh)), most)
         for rows in _runs(members, height):
             own = tower(fitted, queries[rows], height, draws, rng)
-            own.score[:] += np.asarray(fitted.draws.params.bias)[draws, None]
+            own.score[:] += np.asarray(fitted.draws.params.bias)[draws]
             mask = excluded and excluded.mask(rows, (height, size))
             if mesh is not None:
-                own, mask = shard(mesh, own, axis=1), shard(mesh, mask)
+                own, mask = shard(mesh, (own, mask))
             yield rows, score_block(task, *link, own, items, draws.start, mask)
 
 
@@ -101,7 +102,8 @@ def as_predictions(fitted: Fitted, scores: Float[np.ndarray, "queries k"]) -> Fl
     """In the target's units, before any clipping."""
     if isinstance(fitted.task, Binary | Ordinal) and not _is_linked(fitted):
         flat = np.pad(scores.ravel(), (0, round_up(scores.size, least=1024, steps=1) - scores.size))
-        cutpoints, levels = fitted.draws.hyper.get("cutpoints"), fitted.units.standard_levels()
+        cutpoints = fitted.draws.hyper.get("cutpoints")
+        levels = fitted.units.standard_levels()
         linked = _link(fitted.plain_task, flat[None], 1.0, cutpoints, levels)
         scores = np.where(scores > -np.inf, np.asarray(linked)[: scores.size].reshape(scores.shape), -np.inf)
     return fitted.units.shift + fitted.units.scale * scores.astype(np.float64)
@@ -116,21 +118,21 @@ def tower(
 ) -> Any:
     """A `Tower` of `size` rows on the host."""
     n_draws, rank = len(range(fitted.n_draws)[draws]), fitted.model.rank
-    score, factors, noise = (aligned((n_draws, size, *last)) for last in ((), (rank,), ()))
-    score[:, matrix.shape[0] :], factors[:, matrix.shape[0] :], noise[:] = -np.inf, 0, 1
+    score, factors, noise = (aligned((size, n_draws, *last)) for last in ((), (rank,), ()))
+    score[matrix.shape[0] :], factors[matrix.shape[0] :], noise[:] = -np.inf, 0, 1
     step = max(_HOST_CELLS * matrix.shape[0] // (fitted.n_draws * (rank + 2) * matrix.nnz + 1), 1)
     for first in range(0, matrix.shape[0], step):
         part = matrix[first : first + step] if step < matrix.shape[0] else matrix
-        rows, theta = slice(first, first + part.shape[0]), fitted.weights_of(part.indices, draws)
+        rows = slice(first, first + part.shape[0])
+        theta = fitted.weights_of(part.indices, draws)
         if rng:
             unseen = np.flatnonzero(part.indices >= fitted.encoder.n_features)
             theta[0, unseen, :-1] += _newcomer_noise(fitted, draws.start, part.indices[unseen], rng)
         entries = entries_of(part, np.arange(part.nnz), part.nnz)
-        own, sums = pooled(entries, theta[..., :-1].swapaxes(0, 1))[:2]
-        score[:, rows], factors[:, rows] = own.T, sums.swapaxes(0, 1)
+        score[rows], factors[rows], _ = pooled(entries, theta[..., :-1].swapaxes(0, 1))
         if fitted.task.noise_by:
-            noise[:, rows] = np.exp(entries.to_rows @ -np.log(theta[..., -1].T)).T
-    if not np.isfinite(score[:, : matrix.shape[0]]).all():
+            noise[rows] = noise_factors(entries, theta)
+    if not np.isfinite(score[: matrix.shape[0]]).all():
         raise FloatingPointError("A score overflows: some values are too large for float32.")
     return Tower._make((score, factors, noise))
 
@@ -138,12 +140,12 @@ def tower(
 def _newcomer_noise(
     fitted: Fitted, draw: int, columns: Int[np.ndarray, " n"], rng: np.random.Generator
 ) -> Float[np.ndarray, "n 1+rank"]:
-    fields, noise = columns - fitted.encoder.n_features, np.zeros((len(columns), fitted.model.rank + 1))
+    fields = columns - fitted.encoder.n_features
+    noise = np.zeros((len(columns), fitted.model.rank + 1))
     for field in distinct(fields):
         covariance = np.asarray(fitted.newcomer.covariance)[draw, field]
-        noise[fields == field] = rng.multivariate_normal(
-            noise[0] * 0, covariance, np.sum(fields == field), check_valid="ignore"
-        )
+        is_own = fields == field
+        noise[is_own] = rng.multivariate_normal(noise[0] * 0, covariance, is_own.sum(), check_valid="ignore")
     return noise
 
 
@@ -154,13 +156,9 @@ def _is_linked(fitted: Fitted) -> bool:
 
 def _needs_pairs(fitted: Fitted, queries: csr_array, catalogue: Catalogue) -> Bool[np.ndarray, " queries"]:
     """An unseen feature's doubt flattens a probability, and does not split into a query's and an item's."""
-    n_features = fitted.encoder.n_features
     needs = np.full(queries.shape[0], not isinstance(fitted.model, FM))
     if _is_linked(fitted):
-        needs[
-            queries.indptr.searchsorted(np.flatnonzero(queries.indices >= n_features), side="right") - 1
-        ] = True
-        needs |= (catalogue.matrix.indices >= n_features).any()
+        needs |= has_unseen(fitted, queries) | has_unseen(fitted, catalogue.matrix).any()
     return needs
 
 
@@ -206,22 +204,32 @@ def score_block(
     first_draw: Int[Array, ""],
     is_excluded: Bool[Array, "queries items"] | None,
 ) -> Float[Array, "queries items"]:
-    n_draws = len(queries.score)
+    n_draws = queries.score.shape[1]
 
-    def under(draw: Int[Array, ""] | int) -> Float[Array, "queries items"]:
-        query = jax.tree.map(lambda part: part[draw], queries)
-        item = jax.tree.map(lambda part: part[first_draw + draw if len(part) > 1 else 0], items)
-        score = query.score[:, None] + item.score + matmul(query.factors, item.factors.T)
-        if task is None:
-            return score
+    def mean_score(first: Array | int, count: int) -> Float[Array, "queries items"]:
+        """Of some of the queries' draws. Side by side, they make one product."""
+        query = _draws(queries, first, count)
+        item = _draws(items, first_draw + first, count)
+        pairs = matmul(lax.collapse(query.factors, 1, 3), lax.collapse(item.factors, 1, 3).T)
+        return query.score.mean(1)[:, None] + item.score.mean(1) + pairs / count
+
+    def add_linked(draw: Int[Array, ""], total: Float[Array, "queries items"]) -> Array:
+        score = mean_score(draw, 1)
         cuts = None if cutpoints is None else cutpoints[first_draw + draw][None]
-        noise = jnp.outer(query.noise, item.noise).reshape(1, -1)
+        noise = jnp.outer(queries.noise[:, draw], items.noise[:, first_draw + draw]).reshape(1, -1)
         linked = _link(task, score.reshape(1, -1), noise, cuts, levels).reshape(score.shape)
-        return jnp.where(score > -jnp.inf, linked, -jnp.inf)
+        return total + jnp.where(score > -jnp.inf, linked, -jnp.inf) / n_draws
 
-    if n_draws == 1:
-        scores = under(0)
+    if task is None:
+        scores = mean_score(0, n_draws)
     else:
-        zeros = jnp.zeros((queries.score.shape[1], items.score.shape[1]), "f4")
-        scores = lax.fori_loop(0, n_draws, lambda draw, total: total + under(draw) / n_draws, zeros)
+        scores = lax.fori_loop(
+            0, n_draws, add_linked, jnp.zeros((len(queries.score), len(items.score)), "f4")
+        )
     return scores if is_excluded is None else jnp.where(is_excluded, -jnp.inf, scores)
+
+
+def _draws(whole: Tower, first: Array | int, count: int) -> Tower:
+    if count == whole.score.shape[1]:
+        return whole
+    return jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, first, count, axis=1), whole)

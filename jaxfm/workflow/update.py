@@ -11,19 +11,18 @@ from jaxfm.data.encoder import design
 from jaxfm.data.growth import Growth, grow
 from jaxfm.data.rows import keep_entries
 from jaxfm.data.side import SideCode
-from jaxfm.data.table import column_names, is_table
 from jaxfm.data.vocabulary import distinct
 from jaxfm.tasks import Binary, Ranking, Regression
 from jaxfm.workflow import absorb
-from jaxfm.workflow.fitted import Fitted, check_plain, noise_fields
+from jaxfm.workflow.fitted import Fitted, check_plain, noise_fields, ranked_catalogue
 from jaxfm.workflow.fold_in import Freedom, fold_in
-from jaxfm.workflow.inputs import counted_rows, read_rng
+from jaxfm.workflow.inputs import counted_rows, or_target, read_rng
 from jaxfm.workflow.journal import NO_ROWS, Features, Journal, Observed
 from jaxfm.workflow.newcomer import Axes, paired_normals, patterns, prior_draws
 from jaxfm.workflow.overlay import Overlay, Weights, stacked, tables
-from jaxfm.workflow.ranked import choices_of, ranked_catalogue, ranked_rows
+from jaxfm.workflow.ranked import choices_of, ranked_rows
 
-_CHUNK = 2**19  # cells of the design rows of the draws that are moved together
+Classes = list[tuple[Int[np.ndarray, " members"], Axes]]
 
 
 def update(
@@ -63,12 +62,7 @@ def update(
         raise ValueError("update does not take Ranking(group=): fit the new rows with start=fitted.")
     rng = read_rng(key, fitted.n_rows or 0, fitted.encoder.n_features) if fitted.is_posterior else None
     if X is not None:
-        if (
-            y is None
-            and is_table(X)
-            and (not isinstance(task, Ranking) or str(fitted.target) in map(str, column_names(X)))
-        ):
-            y = fitted.target
+        y = or_target(fitted, X, y)
         X, target, _, weight = (
             ranked_rows(task, X, y, weights)[:4] if isinstance(task, Ranking) else counted_rows(X, y, weights)
         )
@@ -106,7 +100,9 @@ def _learned(
 ) -> Fitted:
     """Features whose rows are all at hand begin again from their prior; the others move."""
     assert fitted.counts is not None and fitted.overlay is not None and fitted.n_rows is not None
-    encoder, journal, n_rows = fitted.encoder, fitted.overlay.journal, fitted.n_rows + len(rows.y)
+    encoder = fitted.encoder
+    journal = fitted.overlay.journal
+    n_rows = fitted.n_rows + len(rows.y)
     is_young, is_fresh = journal.holds_all_rows(fitted.counts), encoder.seen.copy()
     is_fresh[growth.positions] &= ~was_seen
     is_fresh[rows.matrix.indices[rows.matrix.indices < encoder.n_features]] = True
@@ -121,11 +117,8 @@ def _learned(
     if fitted.lookups and len(rows.y):
         fitted = replace(fitted, lookups=fitted.lookups.including(encoder, rows.matrix))
     if len(every.y):
-        fitted = (
-            _with_choices(fitted, every)
-            if isinstance(fitted.task, Ranking)
-            else _with_rows(fitted, *every, rng)
-        )
+        is_ranking = isinstance(fitted.task, Ranking)
+        fitted = _with_choices(fitted, every) if is_ranking else _with_rows(fitted, every, rng)
     assert fitted.overlay is not None
     journal = journal.extended(
         rows, np.pad(is_young & np.isin(encoder.fields, fitted.one_hot), (0, encoder.n_fields))
@@ -160,11 +153,9 @@ def _with_moved_prior(
 
 def _from_prior(fitted: Fitted, fresh: Features, rng: np.random.Generator | None) -> Fitted:
     assert fitted.counts is not None
-    fields, noisy, counts = (
-        fitted.encoder.fields[fresh],
-        noise_fields(fitted.task, fitted.encoder),
-        fitted.counts.copy(),
-    )
+    fields = fitted.encoder.fields[fresh]
+    noisy = noise_fields(fitted.task, fitted.encoder)
+    counts = fitted.counts.copy()
     for number in distinct(fields).tolist():
         features = fresh[fields == number]
         theta = prior_draws(fitted.expectations, number, *_side_ids(fitted, number, features), rng)
@@ -177,65 +168,55 @@ def _from_prior(fitted: Fitted, fresh: Features, rng: np.random.Generator | None
     return replace(fitted, counts=counts)
 
 
-def _with_rows(
-    fitted: Fitted,
-    matrix: csr_array,
-    y: Float[np.ndarray, " rows"],
-    weight: Float[np.ndarray, " rows"],
-    rng: np.random.Generator | None,
-) -> Fitted:
+def _with_rows(fitted: Fitted, rows: Observed, rng: np.random.Generator | None) -> Fitted:
     """Columns past the features are held as they are: unseen ones, and those of `Journal.replay`."""
     assert fitted.counts is not None
-    counts, n_features, hyper = fitted.counts.copy(), fitted.encoder.n_features, fitted.draws.hyper
-    touched = distinct(matrix.indices)
-    known, held = touched[touched < n_features], touched[touched >= n_features]
+    encoder, touched = fitted.encoder, distinct(rows.matrix.indices)
+    known, held = np.split(touched, [touched.searchsorted(encoder.n_features)])
     if not len(known):
         raise ValueError("The rows hold only gaps and zeros, so there is no weight for them to change.")
     classes = _classes(fitted, known)
     known = known[np.concatenate([members for members, _ in classes])]
     order = np.append(known, held)
-    entries = absorb.entries_of(matrix, np.argsort(order)[touched.searchsorted(matrix.indices)], len(order))
+    numbers = np.argsort(order)[touched.searchsorted(rows.matrix.indices)]
+    entries = absorb.entries_of(rows.matrix, numbers, len(order))
+    theta = fitted.weights_of(order % (encoder.n_features + encoder.n_fields))
 
-    theta = fitted.weights_of(order % (n_features + fitted.encoder.n_fields))
-    runs, scale = [], np.zeros((*theta.shape[:2], classes[0][1].gain.shape[-1]), "f4")
-    for end, (members, axes) in zip(
-        np.cumsum([len(members) for members, _ in classes]), classes, strict=True
-    ):
-        run = slice(end - len(members), end)
-        scale[:, run] = np.sqrt(_variance(fitted, known[run], theta[:, run], axes))
-        runs.append((run, axes.root))
-    runs.append((slice(len(known), len(order)), runs[0][1]))
-
-    precision = _precision(fitted) if isinstance(fitted.task, Regression) else np.ones(fitted.n_draws, "f4")
-    variance = np.exp(entries.to_rows @ -np.log(theta[:, entries.feature, -1].T)) / precision
-    noise = (paired_normals(rng, fitted.n_draws, len(y)) if rng else np.zeros((1, len(y)), "f4")).T
-    cutpoints = np.asarray(hyper.get("cutpoints", np.zeros((fitted.n_draws, 1), "f4")))
-    bias, squares = np.asarray(fitted.draws.params.bias), np.empty_like(variance)
-    step = max(_CHUNK // (matrix.nnz * theta.shape[-1]), 1)
-    quiet_steps = 2 if rng and not isinstance(fitted.task, Regression) else 0
-    for draws in (slice(at, at + step) for at in range(0, fitted.n_draws, step)):
-        likelihood = absorb.likelihood_of(
-            fitted.plain_task, y, weight, bias[draws], variance[:, draws], cutpoints[draws]
-        )
-        freedom = absorb.Freedom(
-            [(run, root[draws]) for run, root in runs], scale[draws].swapaxes(0, 1).copy()
-        )
-        first = theta[draws, :, :-1].swapaxes(0, 1).copy()
-        moved, score = absorb.absorb(entries, first, freedom, likelihood, noise[:, draws], quiet_steps)
-        theta[draws, :, :-1] = moved.swapaxes(0, 1)
-        if fitted.task.noise_by:
-            # The expected square of a row's standardised noise, which for a label is latent.
-            _, slope, curvature = (part / weight[:, None] for part in likelihood(score))
-            squares[:, draws] = weight[:, None] * (1 + variance[:, draws] * (slope**2 - curvature))
+    freedom = _freedom(fitted, known, theta, classes)
+    targets = _targets(fitted, rows, entries, theta)
+    noise = paired_normals(rng, fitted.n_draws, len(rows.y)).T if rng else None
+    squares = absorb.absorb(entries, theta, freedom, targets, noise)
     if not np.isfinite(theta).all():
         raise FloatingPointError("The update overflowed float32: check the new rows' values and targets.")
 
-    added = (entries.to_features @ weight[entries.row])[: len(known)]
-    theta = theta[:, : len(known)]
+    theta, weight = theta[:, : len(known)], rows.weight[entries.row]
+    added, counts = (entries.to_features @ weight)[: len(known)], fitted.counts.copy()
     if rng and fitted.task.noise_by:
-        _draw_noise_weights(fitted, known, theta, added, (entries.to_features @ squares[entries.row]).T, rng)
+        squares = entries.to_features @ (weight[:, None] * squares[entries.row])
+        _draw_noise_weights(fitted, known, theta, added, squares.T, rng)
     counts[known] += added
     return replace(_with_weights(fitted, known, theta), counts=counts)
+
+
+def _freedom(fitted: Fitted, known: Features, theta: Weights, classes: Classes) -> absorb.Freedom:
+    """`theta` has the `known` features, class after class, and then those that are held."""
+    runs = []
+    scale = np.zeros((theta.shape[1], len(theta), classes[0][1].gain.shape[-1]), "f4")
+    run = slice(0, 0)
+    for members, axes in classes:
+        run = slice(run.stop, run.stop + len(members))
+        scale[run] = np.sqrt(_variance(fitted, known[run], theta[:, run], axes)).swapaxes(0, 1)
+        runs.append((run, axes.root))
+    return absorb.Freedom([*runs, (slice(len(known), len(scale)), runs[0][1])], scale)
+
+
+def _targets(fitted: Fitted, rows: Observed, entries: absorb.Entries, theta: Weights) -> absorb.Targets:
+    variance = absorb.noise_factors(entries, theta)
+    if isinstance(fitted.task, Regression):
+        variance /= _precision(fitted)
+    cutpoints = np.asarray(fitted.draws.hyper.get("cutpoints", np.zeros((fitted.n_draws, 1), "f4")))
+    bias = np.asarray(fitted.draws.params.bias)
+    return absorb.Targets(fitted.plain_task, rows.y, rows.weight, bias, variance, cutpoints)
 
 
 def _with_choices(fitted: Fitted, rows: Observed) -> Fitted:
@@ -297,7 +278,7 @@ def _side_ids(fitted: Fitted, number: int, features: Features) -> tuple[SideCode
     return None, features
 
 
-def _classes(fitted: Fitted, features: Features) -> list[tuple[Int[np.ndarray, " members"], Axes]]:
+def _classes(fitted: Fitted, features: Features) -> Classes:
     """The features, split into sets that share a prior covariance."""
     fields, classes = fitted.encoder.fields[features], []
     for number in distinct(fields).tolist():
