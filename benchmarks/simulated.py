@@ -70,7 +70,7 @@ def dense(rows: int, width: int, test_rows: int) -> Split:
 
 
 def words(rows: int, width: int, test_rows: int) -> Split:
-    """Documents of unit norm and Zipf's words: typically 30 of them, and in the longest a third of all."""
+    """Documents of unit norm and Zipf's words: typically 30 of them, and in the longest two fifths of all."""
     rng, total = np.random.default_rng(0), rows + test_rows
     lengths = np.ceil(rng.lognormal(3.5, 0.8, total)).astype(int)
     lengths[0] = 2 * width

@@ -25,12 +25,15 @@ STYLES = {
 def picture(bench: Bench) -> Rows:
     """Test error against time on MovieLens-1M, rank 32.
 
-    The runs are those of `ml-1m`, `sgd` and `als`. Scoring the test rows is not timed, except by SMURFF.
+    The runs are those of `ml-1m`, `sgd` and `als`, but cmfrec uses conjugate gradients, its faster solver.
+    Scoring the test rows is not timed, except by SMURFF.
     """
     solvers = sweeps.ML_1M, sweeps.ML_1M_ALS, sweeps.ML_1M_SGD
     runs = {f"jaxfm, {type(solver).__name__}": shared.ml_1m_ours(bench, solver) for solver in solvers}
     runs["myFM"] = shared.ml_1m_myfm(bench)
-    runs |= {name: shared.ml_1m_peer(bench, name) for name in shared.ML_1M_PEERS}
+    runs |= {name: shared.ml_1m_peer(bench, name) for name in ("SMURFF", "xLearn")}
+    settings = shared.ML_1M_PEERS["cmfrec"] | {"use_cg": True}
+    runs["cmfrec"] = bench.peer("cmfrec", split=shared.ml_1m(bench), rank=32, **settings)
     for name, run in runs.items():
         yield Row(name, f"{run['rmse'][-1]:.4f} in {duration(run['times'][-1])}")
     is_draft = bench.quick or CPU_TIME in os.environ

@@ -4,7 +4,7 @@ from benchmarks import simulated
 from benchmarks.bench import Bench
 from benchmarks.simulated import ML_1M_IDS, ML_10M_IDS
 from benchmarks.split import Split
-from benchmarks.table import Row, Rows, ahead, duration, faster, memory, millions, parts
+from benchmarks.table import Row, Rows, ahead, duration, faster, memory, millions
 from jaxfm import FM, Gibbs
 
 SHORT = Gibbs(warmup=0, draws=2)
@@ -75,7 +75,7 @@ def ml_10m(bench: Bench) -> Rows:
     split = _ids(bench, 10_000_000, ML_10M_IDS)
     ours = bench.fit(split, SHORT, model=FM(128))
     yield Row("Memory", memory(ours), "", "< 6 GB", ours["peak_gb"] < 6)
-    yield parts(ours)
+    yield Row("Cold fit, 7 sweeps", f"{duration(ours['seconds'])}, {duration(ours['compiling'])} compiling")
     myfm = bench.peer("myfm_until", split=split, rank=128, most=2)
     yield faster("A sweep", ours["step"], "myFM", myfm["step"], 3)
 

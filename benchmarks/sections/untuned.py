@@ -116,7 +116,8 @@ def _to_equal_error(measure: str, ours: Result, name: str, peer: Result) -> Row:
     error, peer_error = ours["rmse"][-1], np.nanmin(peer["rmse"])
     goal = TOLERANCE * max(error, peer_error)
     seconds, peer_seconds = (run["times"][np.argmax(np.array(run["rmse"]) <= goal)] for run in (ours, peer))
-    ratio, warm_ratio = peer_seconds / seconds, peer_seconds / (seconds - ours["compiling"])
+    ratio = peer_seconds / seconds
+    warm_ratio = peer_seconds / max(seconds - ours["compiling"], ours["step"])
     return Row(
         measure,
         f"{error:.3f} in {duration(ours['seconds'])}, {duration(ours['compiling'])} compiling, "
