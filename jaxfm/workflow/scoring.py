@@ -78,18 +78,21 @@ def believe(scorer: Scorer, chunk: Packed, draws_at_once: int | None) -> Belief:
             log_noise = -join(logs.sum(-1), chunk.head)
         if new and new.noise_factor is not None:
             log_noise += matmul(powers[..., 0], jnp.log(new.noise_factor))
-        if not is_plain:
-            return own.bias + score_chunk(own, weights_of, chunk), doubt, log_noise
-        if dense is None:
-            linear, sums, squares = _joined_sums(weights_of, chunk)
+        if is_plain:
+            linear, sums, squares = (
+                _joined_sums(weights_of, chunk)
+                if dense is None
+                else _dense_sums(params.linear[draw], params.factors[draw], dense)
+            )
+            score = own.bias + linear + matmul(sums * sums - squares, halves)
+            if new and new.covariance is not None:
+                doubt = _doubt(new, powers, sums)
         else:
-            linear, sums, squares = _dense_sums(params.linear[draw], params.factors[draw], dense)
-        if new and new.covariance is not None:
-            doubt = _doubt(new, powers, sums)
-        return own.bias + linear + matmul(sums * sums - squares, halves), doubt, log_noise
+            score = own.bias + score_chunk(own, weights_of, chunk)
+        # A link would hide an infinite score.
+        return jnp.where(jnp.isinf(score), jnp.nan, score), doubt, log_noise
 
     score, doubt, log_noise = lax.map(under, jnp.arange(n_draws, dtype="i4"), batch_size=draws_at_once)
-    score = jnp.where(jnp.isinf(score), jnp.nan, score)  # or a link would hide the overflow
     noise = jnp.exp(log_noise)
     if "noise_precision" in hyper:
         noise /= hyper["noise_precision"][:, None]
