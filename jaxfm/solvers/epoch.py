@@ -23,6 +23,7 @@ from jaxfm.solvers import choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.batching import Batch, Shard, Spilled
 from jaxfm.solvers.penalty import Penalty, Usage
 from jaxfm.solvers.problem import Figures, derive_key
+from jaxfm.solvers.variates import uniform_at
 from jaxfm.tasks import Ordinal, Ranking, Regression, Task
 
 
@@ -58,8 +59,7 @@ class State(NamedTuple):
 def step(settings: Settings, key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
     """One pass over the batches in a random order. Its `loss` is the mean deviance met on the way."""
     assert data.shard is not None
-    start_key, key = jax.random.split(key)
-    state, sums = _descend(settings, key, _begin(settings.model, start_key, state, data), data, data.shard)
+    state, sums = _descend(settings, key, _begin(settings.model, key, state, data), data, data.shard)
     return _finish(settings, state, data, sums)
 
 
@@ -81,7 +81,7 @@ def _begin(model: Model, key: PRNGKeyArray, state: State, data: Data) -> State:
         return (
             params
             if isinstance(model, FM)
-            else model.around(jax.random.fold_in(key, 1), params[:3], params.fields)
+            else model.around(jax.random.fold_in(key, 2**32 - 1), params[:3], params.fields)
         )
 
     return state._replace(params=lax.cond(state.epochs == 0, scattered, lambda params: params, state.params))
@@ -93,8 +93,14 @@ def _descend(
 ) -> tuple[State, Float[Array, " 2"]]:
     """A step for each batch. Also returns the sums of the deviance and the curvature."""
     model, task, optimizer, _, mesh = settings
-    usage, centre, numbers = data.usage, state.side and state.side.centre, jnp.arange(len(shard.batches.y))
-    order = jnp.argsort(jnp.where(numbers < shard.n_batches, jax.random.uniform(key, numbers.shape), 2))
+    usage, centre, numbers = (
+        data.usage,
+        state.side and state.side.centre,
+        jnp.arange(len(shard.batches.y), dtype="u4"),
+    )
+    order = jnp.argsort(
+        jnp.where(numbers.astype("i4") < shard.n_batches, uniform_at(key, 0 * numbers, numbers), 2)
+    )
     has_rows = rowwise.by_feature(optimizer, state.params)
     is_free = with_tables(
         jax.tree.map(lambda _: True, state.params),

@@ -28,6 +28,7 @@ from jaxfm.solvers.l2 import L2, ByField, is_penalty
 from jaxfm.solvers.plan import padded_features
 from jaxfm.solvers.problem import Problem, filled
 from jaxfm.solvers.side import as_table
+from jaxfm.solvers.variates import normal_at
 from jaxfm.tasks import Ordinal, Pointwise, Ranking, Regression, Task
 
 FIXED_STEPS = 2  # sweeps or epochs before the weights say anything about their penalty
@@ -158,9 +159,13 @@ def first_count(problem: Problem) -> Int[Array, ""]:
 
 
 def scatter(key: PRNGKeyArray, first: Penalty, usage: Usage, params: FMParams) -> FMParams:
-    """Small random factors for the features that have rows, as zero factors have no gradient."""
+    """Small random factors for the features that have rows, as zero factors have no gradient.
+
+    Counters whose high word is 0 are left for the key's other uses.
+    """
     spread = jnp.sqrt(first.least_variance[0, 1:]) * (usage.mass > 0)[:, None]
-    return params._replace(factors=spread * jax.random.normal(key, params.factors.shape, jnp.float32))
+    feature, factor = jnp.indices(params.factors.shape, "u4", sparse=True)
+    return params._replace(factors=spread * normal_at(key, feature + 1, factor))
 
 
 def derivatives(

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 _TRIALS = 12  # each fails less than one time in twenty, so all fail less than once in 10¹⁵
 GAMMA_NOISE = (3, _TRIALS)
+Counters = UInt32[Array, "*#shape"]
 
 
 def normals(
@@ -30,8 +31,7 @@ def normals(
     def draw() -> Float[Array, " all"]:
         counters = jnp.concatenate([lax.iota("u4", ends[-2]), rows])
         is_row = (lax.iota("u4", ends[-1]) >= np.uint32(ends[-2])).astype("u4")
-        bits = threefry(jax.random.key_data(key)[-2:], is_row, counters)
-        return math.sqrt(2) * lax.erf_inv(((bits >> 9).astype("f4") + 0.5) * 2.0**-22 - 1)
+        return normal_at(key, is_row, counters)
 
     # A branch that XLA cannot see through, or it would compile the transform again into every consumer.
     drawn = lax.cond(lax.optimization_barrier(True), draw, lambda: jnp.zeros(ends[-1], "f4"))
@@ -39,18 +39,21 @@ def normals(
     return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
-def threefry(
-    key: UInt32[Array, " 2"], high: UInt32[Array, " n"], low: UInt32[Array, " n"]
-) -> UInt32[Array, " n"]:
-    """JAX's own random bits (Salmon et al. 2011) at any counters, in one pass over memory rather than ten."""
-    keys = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+def normal_at(key: PRNGKeyArray, high: Counters, low: Counters) -> Float[Array, "*shape"]:
+    return math.sqrt(2) * lax.erf_inv(2 * uniform_at(key, high, low) - 1)
+
+
+def uniform_at(key: PRNGKeyArray, high: Counters, low: Counters) -> Float[Array, "*shape"]:
+    """JAX's own hash, Threefry (Salmon et al. 2011), at any counters and in one pass over memory, not ten."""
+    first, second = jax.random.key_data(key)[-2:]
+    keys = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
     high, low = high + keys[0], low + keys[1]
     for number in range(1, 6):
         for turn in (13, 15, 26, 6) if number % 2 else (17, 29, 16, 24):
-            high += low
+            high = high + low
             low = (low << turn | low >> 32 - turn) ^ high
         high, low = high + keys[number % 3], low + keys[(number + 1) % 3] + number
-    return high ^ low
+    return (((high ^ low) >> 9).astype("f4") + 0.5) * 2.0**-23
 
 
 def exponential(noise: Float[Array, "2 *shape"]) -> Float[Array, "*shape"]:
