@@ -17,7 +17,7 @@ HEADINGS = {
     "[The pure core](core.md)": ("models.core", "models.polynomial", "workflow.outside", "data.rows"),
     "[Models](models.md)": ("models",),
     "[Data](data.md)": ("data",),
-    "[Using a fit](fitting.md)": ("workflow",),
+    "[Using a fit](serving.md)": ("workflow",),
 }
 MADE_BY_THE_LIBRARY = {"ColumnFields", "Encoder", "Fitted", "Stream"}
 SUBMODULES = {"bayes": "bayes.md", "io": "files.md", "plot": "diagnostics.md", "sklearn": "sklearn.md"}

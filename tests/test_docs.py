@@ -120,7 +120,8 @@ def test_the_examples_of_help_run(run):
         lines = commands(each.help)
         assert lines
         for line in lines:
-            run(line)
+            if not line.startswith("jaxfm demo"):  # It is long, and docs/command.md runs it.
+                run(line)
 
 
 @pytest.mark.parametrize("module", cases(WITH_EXAMPLES))
