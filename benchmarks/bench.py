@@ -23,7 +23,7 @@ CHECKOUT = Path(__file__).parent.parent
 JOB_SECONDS = 900
 NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 QUICK_ROWS = 10_000
-QUICK_STEPS = {Gibbs: {"warmup": 0, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
+QUICK_STEPS = {Gibbs: {"warmup": 1, "draws": 10}, ALS: {"sweeps": 3}, SGD: {"epochs": 3}}
 
 Result = dict[str, Any]
 
