@@ -51,6 +51,11 @@ def main():
     compare(jaxfm.predict, grid, posterior, rows | {"user": np.append(99, rows["user"][1:])})
     queries, exclude = {"user": [0, 1, 2, 3, 4], "price": [0.5] * 5}, {"user": [0, 3], "item": [1, 4]}
     compare(jaxfm.recommend, three, posterior, queries, k=5, exclude=exclude)
+    with jax.set_mesh(grid):
+        found = jaxfm.predict_draws(posterior, rows, mesh=grid)
+        items, _ = jaxfm.recommend(posterior, queries, k=5, exclude=exclude, mesh=three)
+    assert_allclose(found, jaxfm.predict_draws(posterior, rows), atol=2e-5)
+    assert items.tolist() == jaxfm.recommend(posterior, queries, k=5, exclude=exclude)[0].tolist()
 
     # Rows of very unequal lengths run on from slot to slot.
     x = rng.normal(size=(3000, 100)) * (rng.random((3000, 100)) < 0.03)

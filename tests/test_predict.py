@@ -255,10 +255,10 @@ def test_ragged_rows_over_many_chunks():
     assert_allclose(predicted, slow_scores(sites, x), atol=2e-4)
 
 
-@pytest.mark.parametrize(("n_features", "width"), [(40, 40), (600, 70), (600, 9)])
-def test_dense_wide_and_narrow_rows(n_features, width):
+@pytest.mark.parametrize(("n_rows", "n_features", "width"), [(20, 40, 40), (500, 600, 70), (20, 600, 9)])
+def test_dense_wide_and_narrow_rows(n_rows, n_features, width):
     rng = np.random.default_rng(0)
-    x = rng.permuted(np.pad(rng.normal(size=(20, width)), [(0, 0), (0, n_features - width)]), axis=1)
+    x = rng.permuted(np.pad(rng.normal(size=(n_rows, width)), [(0, 0), (0, n_features - width)]), axis=1)
     draws = jaxfm.FMParams(
         *(rng.normal(size=shape) / 3 for shape in [3, (3, n_features), (3, n_features, 2)])
     )
@@ -276,6 +276,15 @@ def test_a_thousand_batch_sizes_compile_a_few_times_and_keep_nothing():
         jaxfm.predict(model, take(rows, slice(size)))
     assert 1 <= summarise_chunks._cache_size() - compiled <= 3
     assert len(jax.live_arrays()) <= arrays
+
+
+def test_a_few_rows_of_any_length_share_their_code():
+    model = jaxfm.from_params(jaxfm.FMParams(0.0, np.ones(300), np.ones((300, 1))))
+    compiled = summarise_chunks._cache_size()
+    for length in range(2, 100):
+        x = np.arange(300) < np.array([[length], [0], [9]])
+        assert_allclose(jaxfm.predict(model, x), [length * (length + 1) / 2, 0, 45])
+    assert summarise_chunks._cache_size() - compiled <= 1
 
 
 def test_a_large_batch_with_a_few_unseen_ids_keeps_its_order():

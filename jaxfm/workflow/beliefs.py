@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from scipy.sparse import csr_array
 
 from jaxfm.backend import costs
-from jaxfm.data.packed import Packed, in_slots, pack, pack_by_field, round_up
-from jaxfm.data.rows import keep_entries
+from jaxfm.data.packed import Packed, in_slots, pack, pack_by_field, round_up, spread
+from jaxfm.data.rows import Rows, keep_entries
 from jaxfm.mesh import AXIS, n_local, place
 from jaxfm.tasks import Task
 from jaxfm.tasks.belief import Belief
@@ -26,6 +27,7 @@ from jaxfm.workflow.scoring import Scorer, believe, scorer_of
 Summary = Callable[[Any, Belief, Float[Array, " rows"], Any], Any]
 Order = Int[np.ndarray, " rows"] | slice
 _FEW_ROWS = 16
+_PIECE, _MOST_PIECES = 8, 4096  # a few rows of tokens are cut into slots of one width, to share their code
 _MANY_SCORES = 2**21  # rows × draws from which it pays to put the rows in a better order
 _LEAST_FM_BYTES = 2**24  # each chunk reads every draw's table again, so an FM's chunks outgrow a CPU's cache
 # A model up to this size predicts from a padded copy, which costs far less than compiling for its own size.
@@ -90,12 +92,7 @@ def _batch(
 ) -> Batch:
     matrix = whole if isinstance(rows, slice) else whole[rows]
     n_features = fitted.encoder.n_features
-    size = _chunk_rows(fitted, matrix, n_local(mesh))
-    steps = 1 if matrix.shape[0] < 1024 else 4
-    if fields := fitted.model_fields:
-        packed, places = pack_by_field(matrix, size, fitted.column_fields, fields.count, steps=steps)
-    else:
-        packed, places = pack(matrix, size, steps=steps)
+    packed, places = _pack(fitted, matrix, n_local(mesh))
     index, scorer = np.asarray(packed.rows.index), None
     if is_new := bool(matrix.indices.max(initial=0) >= n_features):
         index[index >= n_features] -= n_features + fitted.encoder.n_fields
@@ -104,6 +101,27 @@ def _batch(
         scorer = _scorer(fitted, used, round_up(min(matrix.nnz + 1, n_features), least=32, steps=1), mesh)
     slots = np.zeros(index.shape[:2], "f4") if y is None else in_slots(y[rows], packed, places)
     return Batch(rows, packed, places, slots.reshape(index.shape[:2]), is_new, scorer, mesh)
+
+
+def _pack(fitted: Fitted, matrix: csr_array, n_devices: int) -> tuple[Packed, Int[np.ndarray, " rows"]]:
+    size = _chunk_rows(fitted, matrix, n_devices)
+    steps = 1 if matrix.shape[0] < 1024 else 4
+    encoder, lengths = fitted.encoder, np.diff(matrix.indptr)
+    if fields := fitted.model_fields:
+        return pack_by_field(matrix, size, fitted.column_fields, fields.count, steps=steps)
+    # More entries than columns, in a sparse row, are tokens, whose number differs from call to call.
+    has_tokens = max(encoder.n_fields, len(encoder.firsts)) < lengths.max(initial=0) < encoder.n_features / 2
+    spans = np.maximum(-(-lengths // _PIECE), 1)
+    if not has_tokens or spans.sum() > _MOST_PIECES:
+        return pack(matrix, size, steps=steps)
+    places, slots = np.cumsum(spans) - spans, _FEW_ROWS
+    while slots < spans.sum():
+        slots *= 4
+    index, value = np.zeros((1, slots, _PIECE), "i4"), np.zeros((1, slots, _PIECE), "f4")
+    cells = spread(places * _PIECE, lengths)
+    index.flat[cells], value.flat[cells] = matrix.indices, matrix.data
+    head = np.pad(places.repeat(spans), (0, slots - spans.sum())).astype("i4")
+    return Packed(Rows._make((index, value)), head[None]), places
 
 
 def _scorer(fitted: Fitted, features: Int[np.ndarray, " features"], size: int, mesh: Mesh | None) -> Scorer:
@@ -146,25 +164,22 @@ def _runs(
     fitted: Fitted, batch: Batch, summary: Summary, settings: Any
 ) -> Iterator[tuple[Order, Order, Any]]:
     """Start a chunk on each device at a time. Yields rows, their slots, and the slots' summary."""
-    mesh, count, (n_chunks, slots) = batch.mesh, n_local(batch.mesh), batch.y.shape
+    mesh, count = batch.mesh, n_local(batch.mesh)
+    n_chunks, slots = batch.y.shape
     scorer = batch.scorer or fitted.remembered(("scorer", mesh), partial(_whole_scorer, fitted, mesh))
     if batch.has_unseen:
         newcomer = fitted.remembered(("newcomer", mesh), lambda: place(mesh, fitted.newcomer))
         scorer = scorer._replace(newcomer=newcomer)
     for first in range(0, batch.place[-1] // slots + 1 if len(batch.place) else 1, count):
-        # Devices past the last chunk repeat it.
-        chosen = slice(first, first + count)
-        if first + count > n_chunks:
-            chosen = np.minimum(np.arange(first, first + count), n_chunks - 1)  # type: ignore[assignment]
-        chunks = jax.tree.map(lambda part, at=chosen: part[at], (batch.packed, batch.y))
+        chosen = np.arange(first, first + count).clip(max=n_chunks - 1)  # spare devices repeat the last one
+        chunks = jax.tree.map(itemgetter(chosen), (batch.packed, batch.y))
         inside = slice(*batch.place.searchsorted([first * slots, (first + count) * slots]))
-        yield (
-            inside if isinstance(batch.rows, slice) else batch.rows[inside],
-            slice(inside.stop - inside.start)
-            if batch.packed.head is None
-            else batch.place[inside] - first * slots,
-            summarise_chunks(summary, fitted.plain_task, mesh, scorer, settings, *chunks),
-        )
+        rows = inside if isinstance(batch.rows, slice) else batch.rows[inside]
+        own = batch.place[inside] - first * slots
+        # A mesh that the caller has set would clash with this one.
+        with jax.set_mesh(None):
+            found = summarise_chunks(summary, fitted.plain_task, mesh, scorer, settings, *chunks)
+        yield rows, slice(len(own)) if batch.packed.head is None else own, found
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

@@ -129,7 +129,8 @@ def _best(blocks: Iterable[Block], n_queries: int, k: int, catalogue: Catalogue)
     scores = np.full((n_queries, k), -np.inf, np.float32)
     for rows, block in blocks:
         found = min(k, block.shape[1])
-        best, at = jax.device_get(top_k(block, found))
+        with jax.set_mesh(None):
+            best, at = jax.device_get(top_k(block, found))
         scores[rows, :found], places[rows, :found] = best[: len(rows)], at[: len(rows)]
     if np.isnan(scores).any() or np.isposinf(scores).any():
         raise FloatingPointError("A score overflows: some values are too large for float32.")

@@ -90,7 +90,9 @@ def score_blocks(
             mask = excluded and excluded.mask(rows, (height, size))
             if mesh is not None:
                 own, mask = shard(mesh, (own, mask))
-            yield rows, score_block(task, *link, own, items, draws.start, mask)
+            with jax.set_mesh(None):
+                block = score_block(task, *link, own, items, draws.start, mask)
+            yield rows, block
 
 
 def block_rows(n_items: int) -> int:
