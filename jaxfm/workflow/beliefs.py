@@ -98,7 +98,9 @@ def _batch(
         index[index >= n_features] -= n_features + fitted.encoder.n_fields
     if fitted.overlay:
         used, index[index >= 0] = np.unique(index[index >= 0], return_inverse=True)
-        scorer = _scorer(fitted, used, round_up(min(matrix.nnz + 1, n_features), least=32, steps=1), mesh)
+        # The tables' size is rounded, so that the model can grow without recompiling.
+        size = round_up(min(matrix.nnz + 1, n_features), least=32, steps=1)
+        scorer = place(mesh, scorer_of(tables(fitted.draws, fitted.overlay, used, size), fitted.units))
     slots = np.zeros(index.shape[:2], "f4") if y is None else in_slots(y[rows], packed, places)
     return Batch(rows, packed, places, slots.reshape(index.shape[:2]), is_new, scorer, mesh)
 
@@ -124,18 +126,14 @@ def _pack(fitted: Fitted, matrix: csr_array, n_devices: int) -> tuple[Packed, In
     return Packed(Rows._make((index, value)), head[None]), places
 
 
-def _scorer(fitted: Fitted, features: Int[np.ndarray, " features"], size: int, mesh: Mesh | None) -> Scorer:
-    """With tables of a rounded size, so that growing models and a cross-validation's folds share code."""
-    return place(mesh, scorer_of(tables(fitted.draws, fitted.overlay, features, size), fitted.units))
-
-
 def _whole_scorer(fitted: Fitted, mesh: Mesh | None) -> Scorer:
-    n_features = fitted.encoder.n_features
+    """A small model's tables have a rounded size, so that the folds of a cross-validation share code."""
+    draws, n_features = fitted.draws, fitted.encoder.n_features
     size = round_up(n_features, least=64, steps=1)
-    n_bytes = 4 * fitted.n_draws * size * (fitted.draws.params.factors.shape[2] + 1)
+    n_bytes = 4 * fitted.n_draws * size * (draws.params.factors.shape[2] + 1)
     if size <= _MOST_PADDED_FEATURES and n_bytes <= _MOST_PADDED_BYTES:
-        return _scorer(fitted, np.arange(n_features), size, mesh)
-    return place(mesh, scorer_of(fitted.draws, fitted.units))
+        draws = fitted.remembered("padded", partial(tables, draws, None, np.arange(n_features), size))
+    return place(mesh, scorer_of(draws, fitted.units))
 
 
 def _chunk_rows(fitted: Fitted, matrix: csr_array, n_devices: int) -> int:
