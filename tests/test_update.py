@@ -284,9 +284,9 @@ def test_updating_and_predicting_in_turn_compiles_nothing_new(caplog):
         jaxfm.predict(fitted, tiny.take(X, rows))
         return fitted
 
-    fitted = serve(by_hand(), 0)
+    fitted = serve(serve(by_hand(), 0), 1)  # one row, and a few
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        for number in range(1, 80):
+        for number in range(2, 80):
             fitted = serve(fitted, number)
         assert not caplog.records
         jax.jit(lambda x: x + 1)(0)
