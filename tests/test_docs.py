@@ -126,7 +126,7 @@ def test_the_examples_of_help_run(run):
 
 @pytest.mark.parametrize("module", cases(WITH_EXAMPLES))
 def test_the_examples_of_docstrings_run(module, files):
-    failed, tried = doctest.testmod(importlib.import_module(module))
+    failed, tried = doctest.testmod(importlib.import_module(module), extraglobs={"jaxfm": jaxfm})
     assert tried and not failed
 
 
