@@ -3,7 +3,7 @@
 import pickle
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -20,7 +20,7 @@ from jaxfm.workflow.fit import fit
 from jaxfm.workflow.fitted import Fitted, check_posterior
 from jaxfm.workflow.inputs import read_weights
 from jaxfm.workflow.predict import mean_and_sd, predict, probabilities
-from jaxfm.workflow.settings import check_values, settle
+from jaxfm.workflow.settings import check_values, kinds_of, settle
 
 try:
     import cloudpickle
@@ -37,7 +37,7 @@ except ImportError as error:
 
 __all__ = ["FMClassifier", "FMRegressor"]
 
-_SOLVERS = {kind.__name__.lower(): kind for kind in get_args(Solver)}
+_SOLVERS = {name.lower(): kind for name, kind in kinds_of(Solver).items()}
 _SOLVER_SETTINGS = "l2", "warmup", "draws", "sweeps", "epochs"
 Weights = Float[np.ndarray, " rows"] | None
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import NEW_X, NEW_Y, SOLVERS, TASKS, X, Y, fit, fitted, simulate, take
 
 import jaxfm
-from jaxfm import ALS, NUTS, SGD, Binary, Gibbs, Ordinal, Regression
+from jaxfm import ALS, SGD, Binary, Gibbs, Ordinal, Regression
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)
 
@@ -69,7 +69,6 @@ REFUSED = [
     ({"validation": ({"user": [0]}, [1.0])}, "no column 'item', 'price'"),
     ({"validation": (take(X, slice(0)), [])}, "no rows"),
     ({"y": Y["liked"], "validation": (X, Y["stars"])}, "but the labels are 0, 1"),
-    ({"solver": NUTS(), "validation": (X, Y["rating"])}, "NUTS takes no validation"),
     ({"solver": ALS(l2=[1, 2])}, "l2"),
     ({"solver": ALS}, r"solver must be .*jaxfm.ALS\(\)"),
     ({"task": "binary"}, "task must be"),

@@ -22,6 +22,7 @@ VALIDATION = {"validation": (NEW_X, NEW_Y["rating"])}
 CASES = {
     "chains": lambda: ("rating", jaxfm.Gibbs(warmup=3, draws=12, chains=2, max_bytes=4000), VALIDATION),
     "probit": lambda: ("liked", jaxfm.Gibbs(warmup=2, draws=10), {}),
+    "nuts": lambda: ("liked", jaxfm.NUTS(warmup=30, draws=10, chains=2), {}),
     "als": lambda: ("rating", "als", {}),
     "stopping": lambda: ("rating", jaxfm.SGD(epochs=200), VALIDATION),
     "optimizer": lambda: (
@@ -51,8 +52,9 @@ def assert_same(one, other):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case == "optimizer")) for case in CASES]
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in ("optimizer", "nuts"))) for case in CASES]
 )
+@pytest.mark.filterwarnings("ignore:NUTS diverged")
 def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, case):
     unbroken, path, seen = fit(case), tmp_path / "run", []
     steps = np.unique(unbroken.trace["step"])
@@ -134,8 +136,6 @@ def test_other_files_are_never_overwritten(tmp_path):
     for path, reason in [(tmp_path, "is a folder"), (tmp_path / "none" / "run", "does not exist")]:
         with pytest.raises(OSError, match=reason):
             fit("als", checkpoint=path)
-    with pytest.raises(ValueError, match="NUTS takes no checkpoint"):
-        tiny.fit(X, Y["rating"], jaxfm.NUTS(), checkpoint=tmp_path / "run")
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a checkpoint belongs to one kind of device")

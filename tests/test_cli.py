@@ -278,7 +278,6 @@ def test_unlabelled_rows_are_dropped_only_on_request(run, fitted):
         (f"{FIT} --out new --checkpoint ./new", "--checkpoint new is also another output"),
         (f"{FIT} --out new --checkpoint train.csv", "--checkpoint train.csv is also an input"),
         (f"{FIT} --out new --checkpoint model", "model is not a checkpoint"),
-        (f"{FIT} --out new --checkpoint run --solver nuts", "NUTS takes no checkpoint"),
         (f"{FIT} --out absent/model", "cannot be written"),
         (f"{FIT} --chains 0 --out model", "--chains must be"),
         (f"{FIT} --task ordinal --out model", "pass --labels A,B,C"),

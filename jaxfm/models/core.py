@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
-from jaxfm.models import Model, Params, fm
+from jaxfm.models import Model, fm
 from jaxfm.models.fields import Fields
 from jaxfm.models.fm import FM, FMParams, Pool, Weights
 
@@ -38,7 +38,7 @@ def init(
     return model.around(key, tables(other, model.width(own.count)), own)
 
 
-def score(params: Params, row: Rows | Float[ArrayLike, " features"]) -> Float[Array, ""]:
+def score(params: Any, row: Rows | Float[ArrayLike, " features"]) -> Float[Array, ""]:
     """The score of one sparse row or dense vector; `jax.vmap(score, (None, 0))` scores many. An FM's is
 
         bias + Σ_i w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j
@@ -53,11 +53,8 @@ def score(params: Params, row: Rows | Float[ArrayLike, " features"]) -> Float[Ar
     if isinstance(row, Rows):
         index, value, weights = row.index, row.value, fm.look_up(params, row.index, mode="fill")
     else:
-        index, value, weights = (
-            jnp.arange(params.linear.shape[-1]),
-            jnp.asarray(row),
-            (params.linear, params.factors),
-        )
+        index, value = jnp.arange(params.linear.shape[-1]), jnp.asarray(row)
+        weights = params.linear, params.factors
         if value.shape != params.linear.shape or value.ndim != 1:
             raise ValueError(
                 f"score takes one set of parameters and one vector, but the linear weights have shape "
@@ -91,7 +88,7 @@ def pool_chunk(params: Any, weights_of: Callable[[Array], Weights], chunk: Packe
 
 
 def score_chunk(
-    params: Params, weights_of: Callable[[Array], Weights], chunk: Packed, dropout: Any = None
+    params: Any, weights_of: Callable[[Array], Weights], chunk: Packed, dropout: Any = None
 ) -> Float[Array, " slots"]:
     """The scores of a packed chunk, without the bias. `weights_of` stands for the two tables."""
     if isinstance(params, FMParams):

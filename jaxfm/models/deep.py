@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.models import fm
+from jaxfm.models.base import Model
 from jaxfm.models.fields import EntryFields, Fields, by_field
 from jaxfm.models.fm import FMParams, Pool, Weights
 
@@ -117,41 +118,33 @@ class XDeepFMParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DeepFM:
+class DeepFM(Model):
     """An FM, and a network of `hidden` layers over its fields' embeddings, with `dropout` while training."""
 
     rank: int = 16
     hidden: Sequence[int] = (256, 128)
     dropout: float = 0.3
-    bias: ClassVar[bool] = True
-    linear: ClassVar[bool] = True
+    has_network: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _check(self, "hidden")
-
-    def width(self, n_fields: int) -> int:
-        return self.rank
 
     def around(self, key: PRNGKeyArray, tables: FMParams, fields: Fields) -> DeepFMParams:
         return DeepFMParams(*tables, fields, _network(key, fields.count * self.rank, self.hidden))
 
 
 @dataclass(frozen=True)
-class XDeepFM:
+class XDeepFM(Model):
     """Linear terms, a network as in `DeepFM`, and interactions of each order in a layer of `cin` maps."""
 
     rank: int = 16
     hidden: Sequence[int] = (256, 128)
     cin: Sequence[int] = (16, 16)
     dropout: float = 0.3
-    bias: ClassVar[bool] = True
-    linear: ClassVar[bool] = True
+    has_network: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _check(self, "hidden", "cin")
-
-    def width(self, n_fields: int) -> int:
-        return self.rank
 
     def around(self, key: PRNGKeyArray, tables: FMParams, fields: Fields) -> XDeepFMParams:
         key, other = jax.random.split(key)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxfm.checks import check_whole
+from jaxfm.models.base import Model
 from jaxfm.models.fields import EntryFields, Fields, by_field
 from jaxfm.models.fm import FMParams, Pool, Prior, Weights, take
 
@@ -45,13 +46,11 @@ class FFMParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FFM:
+class FFM(Model):
     """An FM in which each feature has `rank` factors for every field. `prior` is for `NUTS`."""
 
     rank: int = 4
     prior: Prior = field(default=Prior(), repr=False)
-    bias: ClassVar[bool] = True
-    linear: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_whole(self, rank=1)
@@ -59,7 +58,6 @@ class FFM:
             raise TypeError(f"FFM(prior=) must be a jaxfm.Prior, not {self.prior!r}.")
 
     def width(self, n_fields: int) -> int:
-        """The factors of one feature."""
         return n_fields * self.rank
 
     def around(self, key: PRNGKeyArray | None, tables: FMParams, fields: Fields) -> FFMParams:

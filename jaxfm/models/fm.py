@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxfm.checks import check_positive, check_whole
 from jaxfm.data.packed import Packed
 from jaxfm.data.rows import Rows
+from jaxfm.models.base import Model
 
 Weights = tuple[Float[Array, "*entries"], Float[Array, "*entries rank"]]
 Sums = TypeVar("Sums")
@@ -46,7 +47,7 @@ class Prior:
 
 
 @dataclass(frozen=True)
-class FM:
+class FM(Model):
     """A bias, a linear weight for each feature, and `rank` factors for each feature.
 
     Rank 0 is a linear model. `bias=False` and `linear=False` hold those terms at zero when fitting.
@@ -63,10 +64,6 @@ class FM:
             raise ValueError("FM(rank=0, linear=False) would ignore every feature.")
         if not isinstance(self.prior, Prior):
             raise TypeError(f"FM(prior=) must be a jaxfm.Prior, not {self.prior!r}.")
-
-    def width(self, n_fields: int) -> int:
-        """The factors of one feature."""
-        return self.rank
 
 
 class FMParams(NamedTuple):

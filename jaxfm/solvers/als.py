@@ -12,20 +12,22 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxfm.checks import check_whole
 from jaxfm.mesh import on_each_device, sum_rows
+from jaxfm.models import Model
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import implicit, penalty, side, side_penalty, sweep
+from jaxfm.solvers.base import Solver
 from jaxfm.solvers.gaussian import draw_gaussian
 from jaxfm.solvers.penalty import Penalty, Setting, Usage
 from jaxfm.solvers.problem import Draw, Figures, Problem, Run
 from jaxfm.solvers.sweep import Block, Cache, Training
-from jaxfm.tasks import Binary, Regression
+from jaxfm.tasks import Binary, Ranking, Regression, Task
 
 # Keeps a step finite where there is no penalty. It is centred on the current weights, so it biases nothing.
 _DAMPING = 1e-4
 
 
 @dataclass(frozen=True)
-class ALS:
+class ALS(Solver):
     """Minimises Σ weight · deviance + l2 · Σ θ² in standardised units, a set of features at a time.
 
     Attributes:
@@ -40,12 +42,17 @@ class ALS:
         check_whole(self, sweeps=1)
         penalty.check_l2(self)
 
+    @classmethod
+    def fits(cls, model: Model, task: Task) -> bool:
+        if not isinstance(model, FM):
+            return False
+        if isinstance(task, Ranking):
+            return task.item is not None and task.loss in (None, "squared") and model.rank > 0
+        return type(task) in (Regression, Binary) and not task.noise_by and task != Binary("logit")
+
     @property
     def steps(self) -> int:
         return self.sweeps
-
-    def describe(self) -> str:
-        return f"ALS(sweeps={self.sweeps}, l2={self.l2})"
 
     def explain_divergence(self, step: int) -> str:
         return f"ALS overflowed float32 by sweep {step}: raise l2 from {self.l2}, or scale the columns."

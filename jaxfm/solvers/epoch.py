@@ -14,7 +14,7 @@ from optax import GradientTransformation as Optimizer
 
 from jaxfm.data.packed import Packed
 from jaxfm.mesh import replicated
-from jaxfm.models import DeepFM, Model, XDeepFM
+from jaxfm.models import Model
 from jaxfm.models.core import pool_chunk, score_chunk, with_tables
 from jaxfm.models.deep import Dropout
 from jaxfm.models.fm import FM, Pool, join, look_up, pool_table, take, total
@@ -24,7 +24,7 @@ from jaxfm.solvers.batching import Batch, Shard, Spilled
 from jaxfm.solvers.penalty import Penalty, Usage
 from jaxfm.solvers.problem import Figures, derive_key
 from jaxfm.solvers.variates import uniform_at
-from jaxfm.tasks import Ordinal, Ranking, Regression, Task
+from jaxfm.tasks import Ordinal, Pointwise, Ranking, Regression, Task
 
 
 class Settings(NamedTuple):
@@ -78,11 +78,9 @@ def over_stream(
 def _begin(model: Model, key: PRNGKeyArray, state: State, data: Data) -> State:
     def scattered(params: Any) -> Any:
         params = penalty.scatter(key, state.penalty, data.usage, params)
-        return (
-            params
-            if isinstance(model, FM)
-            else model.around(jax.random.fold_in(key, 2**32 - 1), params[:3], params.fields)
-        )
+        if isinstance(model, FM):
+            return params
+        return model.around(jax.random.fold_in(key, 2**32 - 1), params[:3], params.fields)
 
     return state._replace(params=lax.cond(state.epochs == 0, scattered, lambda params: params, state.params))
 
@@ -188,18 +186,13 @@ def _losses(
     model: Model, task: Task, params: Any, batch: Batch, contest: choices.Contest | None, key: PRNGKeyArray
 ) -> tuple[Float[Array, " slots"], Float[Array, " slots"]]:
     """Each row's deviance, and the curvature of half of it."""
-    dropout = (
-        Dropout(model.dropout, jax.random.fold_in(key, 1)) if isinstance(model, DeepFM | XDeepFM) else None
-    )
+    dropout = Dropout(model.dropout, jax.random.fold_in(key, 1)) if model.has_network else None
     packed, weights_of = batch.packed, partial(look_up, params)
 
     def pooled(chunk: Packed) -> Pool:
-        is_plain = isinstance(model, FM)
-        return (
-            join(pool_table(params, chunk.rows), chunk.head)
-            if is_plain
-            else pool_chunk(params, weights_of, chunk)
-        )
+        if isinstance(model, FM):
+            return join(pool_table(params, chunk.rows), chunk.head)
+        return pool_chunk(params, weights_of, chunk)
 
     if contest and isinstance(task, Ranking):
         items = pooled(Packed(contest.rows, None, contest.field))
@@ -209,5 +202,6 @@ def _losses(
     score = total(pooled(packed)) if is_wide_fm else score_chunk(params, weights_of, packed, dropout)
     if isinstance(task, Ranking):
         return choices.pair_deviance(score, batch.ranks, key)
+    assert isinstance(task, Pointwise)
     curvature = penalty.derivatives(task, params.bias, score, batch.y)[2]
     return task.deviance(params.bias, score, batch.y), curvature

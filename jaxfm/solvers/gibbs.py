@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxfm.checks import check_whole
 from jaxfm.mesh import on_each_device, place, sum_rows
+from jaxfm.models import Model
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers import hierarchy, latents, noise, side, side_prior, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
@@ -56,9 +57,11 @@ class Gibbs(Sampler):
         if self.thin is not None:
             check_whole(self, thin=1)
 
-    @property
-    def steps(self) -> int:
-        return self.warmup + self.draws
+    @classmethod
+    def fits(cls, model: Model, task: Task) -> bool:
+        return (
+            isinstance(model, FM) and type(task) in (Regression, Binary, Ordinal) and task != Binary("logit")
+        )
 
     def explain_divergence(self, step: int) -> str:
         return f"Gibbs overflowed float32 by sweep {step}: scale down the unscaled columns, or the weights."

@@ -11,7 +11,7 @@ where n_j = Σ weight · x². Both variances are estimated from the weights them
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxfm import processes
 from jaxfm.data.packed import Packed, in_slots, round_up
 from jaxfm.data.table import match_names
-from jaxfm.models import DeepFM, DeepFMParams, FFMParams, XDeepFM, XDeepFMParams
+from jaxfm.models import FFMParams
 from jaxfm.models.core import score_chunk
 from jaxfm.models.fm import FMParams, look_up, take
 from jaxfm.solvers.l2 import L2, ByField, is_penalty
@@ -129,7 +129,7 @@ def first_penalty(
     usual = problem.first_factor_scale() ** 2
     variance = by_weight(0.2 * lenience[0], lenience[1] * max(0.25 / problem.pairs, usual))
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
-    if isinstance(problem.model, DeepFM | XDeepFM):
+    if problem.model.has_network:
         variance[:, 1:], dispersion = variance[:, 1:].clip(max=_MOST_FOR_A_NETWORK), np.float32(1)
     least = by_weight(1e-5, 0.15 * usual)
     if isinstance(l2, L2):
@@ -194,7 +194,7 @@ def information(
 
 def learn(
     old: Penalty,
-    params: FMParams,
+    params: Any,
     centre: Float[Array, "features k"] | None,
     usage: Usage,
     curvature: Float[Array, ""],
@@ -215,10 +215,8 @@ def learn(
         linear, factors, fields, mass, centre = jax.tree.map(
             lambda table: take(table, features), (*params[1:3], *usage[:2], centre)
         )
-        params, usage = (
-            params._replace(linear=linear, factors=factors),
-            usage._replace(fields=fields, mass=mass),
-        )
+        params = params._replace(linear=linear, factors=factors)
+        usage = usage._replace(fields=fields, mass=mass)
     else:
         stands_for = jnp.ones(1, "f4")
 
@@ -236,7 +234,7 @@ def learn(
     # Everything moves by limited steps, since the weights have yet to answer the change.
     prior_variance = jnp.clip(prior_variance, old.prior_variance / 2, old.prior_variance * 2)
     prior_variance = jnp.clip(prior_variance, old.least_variance, 10)
-    if isinstance(params, DeepFMParams | XDeepFMParams):
+    if not isinstance(params, FMParams) and params.model().has_network:
         prior_variance = prior_variance.at[:, 1:].min(
             jnp.minimum(25 * old.least_variance[:, 1:], _MOST_FOR_A_NETWORK)
         )
@@ -260,9 +258,8 @@ def _partners(
     others = per_row.sum(0) - own
     if isinstance(params, FFMParams):  # where a vector for field g meets g's vectors for this field alone
         shape = len(own), len(own), -1
-        crossed = per_row[:, 1:].reshape(shape).swapaxes(0, 1) - np.eye(len(own), dtype="f4")[
-            ..., None
-        ] * own[:, 1:].reshape(shape)
+        itself = np.eye(len(own), dtype="f4")[..., None] * own[:, 1:].reshape(shape)
+        crossed = per_row[:, 1:].reshape(shape).swapaxes(0, 1) - itself
         others = others.at[:, 1:].set(crossed.reshape(len(own), -1))
     return jnp.maximum(others, 0).at[:, 0].set(linear)
 

@@ -24,6 +24,7 @@ from jaxfm.solvers.plan import padded_features
 from jaxfm.tasks import Task
 
 Figures = dict[str, Float[Array, ""]]
+Trace = dict[str, np.ndarray]
 HYPER_SITES = (
     *("field_mean", "field_precision", "field_scale", "factor_scale"),
     *("noise_precision", "noise_weights", "noise_shape", "cutpoints"),
@@ -268,7 +269,8 @@ class Run(NamedTuple):
     """A solver made ready for one problem. `step` is pure, and the state's tables may be padded.
 
     `on_plateau` changes the state after a step without a gain on validation rows. Such a step does not count
-    until `is_settling` has first been false of the states before and after a step.
+    until `is_settling` has first been false of the states before and after a step. `review` is given the
+    finished trace and the steps that were kept.
     """
 
     init: Callable[[], Any]
@@ -277,3 +279,4 @@ class Run(NamedTuple):
     draw: Callable[[Any], Draw]
     on_plateau: Callable[[Any], Any] | None = None
     is_settling: Callable[[Any, Any], bool] | None = None
+    review: Callable[[Trace, range], Trace] = lambda trace, kept: trace

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from jaxfm.checks import check_positive, check_whole
+from jaxfm.solvers.base import Solver
 
 
 @dataclass(frozen=True)
-class Sampler:
+class Sampler(Solver):
     warmup: int
     draws: int
     chains: int = 1
@@ -15,6 +16,10 @@ class Sampler:
     def __post_init__(self) -> None:
         check_whole(self, warmup=0, draws=1, chains=1)
         check_positive(self, "max_bytes")
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + self.draws
 
     def describe(self) -> str:
         return f"{type(self).__name__}(warmup={self.warmup}, draws={self.draws}, chains={self.chains})"

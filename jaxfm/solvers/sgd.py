@@ -15,19 +15,20 @@ from optax import GradientTransformation as Optimizer
 from jaxfm.backend import costs
 from jaxfm.checks import check_whole
 from jaxfm.data.packed import round_up
-from jaxfm.models import FFM, DeepFM, Model, XDeepFM
+from jaxfm.models import FFM, Model
 from jaxfm.models.fields import Fields, with_fields, without_vocabulary
 from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
+from jaxfm.solvers.base import Solver
 from jaxfm.solvers.batching import Shard
 from jaxfm.solvers.epoch import Data, Settings, State, over_stream, step
 from jaxfm.solvers.penalty import Setting
 from jaxfm.solvers.problem import Draw, Problem, Run, filled
-from jaxfm.tasks import Binary, Ranking, Regression, Task, ordinal, plain
+from jaxfm.tasks import Binary, Ranking, Regression, Task, ordinal
 from jaxfm.tasks.ranking import confidence
 
 
 @dataclass(frozen=True)
-class SGD:
+class SGD(Solver):
     """Minimises the objective of `ALS`. A step descends a batch's mean of half of it.
 
     Attributes:
@@ -64,6 +65,10 @@ class SGD:
                 f"SGD(optimizer=) must be from optax, such as optax.adam(0.01), not {self.optimizer!r}."
             )
 
+    @classmethod
+    def fits(cls, model: Model, task: Task) -> bool:
+        return not task.noise_by and not (isinstance(task, Ranking) and task.loss == "squared")
+
     @property
     def steps(self) -> int:
         return self.epochs
@@ -78,7 +83,7 @@ class SGD:
         return f"SGD diverged in epoch {step}: {advice}."
 
     def prepare(self, problem: Problem) -> Run:
-        problem, task = _by_model_fields(problem), plain(problem.task)
+        problem, task = _by_model_fields(problem), problem.task.plain()
         problem = penalty.as_penalised(problem, self.l2)
         if problem.choices:
             problem = replace(problem, weight=problem.weight * confidence(problem.y))
@@ -99,10 +104,8 @@ class SGD:
         )
 
         caution = _caution(problem)
-        optimizer, fit = (
-            self.optimizer or _default_optimizer(model, task, batch_size, caution),
-            side_penalty.init(layout, problem),
-        )
+        optimizer = self.optimizer or _default_optimizer(model, task, batch_size, caution)
+        fit = side_penalty.init(layout, problem)
         # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
         lenience = caution**1.5, caution**2 * (1 if isinstance(task, Regression) else 4)
         first = penalty.first_penalty(problem, task, usage, self.l2, lenience, fit and fit.centre)
@@ -125,17 +128,11 @@ class SGD:
         )
 
     def _batch_size(self, problem: Problem) -> int:
-        # An FFM's batch must stay in cache.
-        row_bytes = 4 * problem.width * max(problem.row_length, 1)
-        most = (
-            max(round_up(int(costs().chunk_bytes / row_bytes), steps=1), 64)
-            if isinstance(problem.model, FFM)
-            else 4096
-        )
-        return min(
-            self.batch_size or min(round_up(problem.n_rows // 280, least=16, steps=1), most, 4096),
-            problem.n_rows,
-        )
+        size = min(round_up(problem.n_rows // 280, least=16, steps=1), 4096)
+        if isinstance(problem.model, FFM):  # whose batch must stay in cache
+            row_bytes = 4 * problem.width * max(problem.row_length, 1)
+            size = min(size, round_up(int(costs().chunk_bytes / row_bytes), least=64, steps=1))
+        return min(self.batch_size or size, problem.n_rows)
 
     def _slowed(self, state: State) -> State:
         return state._replace(rate=filled((), self.cut * float(state.rate)))
@@ -143,17 +140,16 @@ class SGD:
 
 def _is_settling(before: State, after: State) -> bool:
     """The automatic penalty starts weak, so the first epochs may overfit, and the next ones undo that."""
-    growth = np.log(np.asarray(after.penalty.flat) / np.asarray(before.penalty.flat))[
-        :, -after.params.factors.shape[1] :
-    ]
+    factors = np.s_[:, -after.params.factors.shape[1] :]
+    growth = np.log(np.asarray(after.penalty.flat)[factors] / np.asarray(before.penalty.flat)[factors])
     return bool(after.epochs <= penalty.FIXED_STEPS or growth.mean() > 0.05)
 
 
 def _caution(problem: Problem) -> float:
     """A row's weights all move at once, so past ten entries each starts smaller and moves less."""
-    halvings = max(math.log2((2 * problem.pairs) ** 0.5 / 10), 0) / (
-        2 if isinstance(problem.model, FFM) else 1
-    )
+    halvings = max(math.log2((2 * problem.pairs) ** 0.5 / 10), 0)
+    if isinstance(problem.model, FFM):
+        halvings /= 2
     return 2 ** (-round(2 * halvings) / 2)  # rounded, so that similar data shares compiled code
 
 
@@ -162,7 +158,7 @@ def _default_optimizer(model: Model, task: Task, batch_size: int, caution: float
     # row's unit gradient, so that a rare feature's first step follows the size of its error.
     rate = 0.15 if isinstance(task, Ranking) else 0.4 if task == Binary("logit") else 0.2
     tables = rowwise.adagrad(rate * caution**1.25, rate * caution**1.5, batch_size**-2.0)
-    return rowwise.with_adam(tables, 1e-3) if isinstance(model, DeepFM | XDeepFM) else tables
+    return rowwise.with_adam(tables, 1e-3) if model.has_network else tables
 
 
 def _by_model_fields(problem: Problem) -> Problem:

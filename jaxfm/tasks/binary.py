@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import ClassVar, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,13 @@ from jaxtyping import Array, Float
 
 from jaxfm.data.table import listing
 from jaxfm.tasks import normal
+from jaxfm.tasks.base import Pointwise
 from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target, distinct, label_codes, refuse_one_label
 
 
 @dataclass(frozen=True)
-class Binary:
+class Binary(Pointwise):
     """P(positive) = link(score). The later label in sort order is the positive one.
 
     Attributes:
@@ -25,7 +26,6 @@ class Binary:
     """
 
     link: Literal["probit", "logit"] | None = None
-    noise_by: ClassVar[tuple[()]] = ()
 
     def __post_init__(self) -> None:
         if self.link == "logistic":
@@ -53,7 +53,8 @@ class Binary:
         return (jax.nn.sigmoid if self.link == "logit" else normal.cdf)(self._margin(belief))
 
     def log_likelihood(self, belief: Belief, y: Float[Array, " rows"]) -> Float[Array, "draws rows"]:
-        return self._log_link((2 * y - 1) * self._margin(belief))
+        log_link = jax.nn.log_sigmoid if self.link == "logit" else normal.log_cdf
+        return log_link((2 * y - 1) * self._margin(belief))
 
     def probabilities(self, belief: Belief) -> Float[Array, "labels rows"]:
         return jnp.stack([self.mean(belief._replace(score=sign * belief.score)).mean(0) for sign in (-1, 1)])
@@ -63,15 +64,6 @@ class Binary:
         return np.array(
             np.log(rate / (1 - rate)) if self.link == "logit" else NormalDist().inv_cdf(rate), "f4"
         )
-
-    def deviance(
-        self, intercept: Float[Array, ""], score: Float[Array, " rows"], y: Float[Array, " rows"]
-    ) -> Float[Array, " rows"]:
-        """The loss that point solvers minimise. `score` lacks the bias."""
-        return -2 * self._log_link((2 * y - 1) * (intercept + score))
-
-    def _log_link(self, margin: Float[Array, "..."]) -> Float[Array, "..."]:
-        return jax.nn.log_sigmoid(margin) if self.link == "logit" else normal.log_cdf(margin)
 
     def _margin(self, belief: Belief) -> Float[Array, "draws rows"]:
         """The score, flattened by its doubt: exactly so for probit, and by MacKay's rule for logit."""

@@ -17,6 +17,7 @@ from scipy.special import ndtri
 from jaxfm.data.columns import column_tuple
 from jaxfm.data.table import is_ordered, listing
 from jaxfm.tasks import normal
+from jaxfm.tasks.base import Pointwise
 from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target, distinct, is_numeric, label_codes, refuse_one_label
 
@@ -25,7 +26,7 @@ _DOUBT_NODES = 16
 
 
 @dataclass(frozen=True)
-class Ordinal:
+class Ordinal(Pointwise):
     """The label counts the cut points below a latent z ~ N(score, 1). The cut points replace the bias.
 
     Attributes:
@@ -119,10 +120,12 @@ class Ordinal:
         cuts = [NormalDist().inv_cdf(share) for share in counts.cumsum()[:-1] / counts.sum()]
         return np.array([cuts[0], *np.log(np.diff(cuts))], np.float32)
 
+    def plain(self) -> "Ordinal":
+        return Ordinal()
+
     def deviance(
         self, intercept: Float[Array, " cuts"], score: Float[Array, " rows"], y: Float[Array, " rows"]
     ) -> Float[Array, " rows"]:
-        """The loss that point solvers minimise."""
         return -2 * normal.log_mass(*(end - score for end in bounds(cutpoints(intercept), y)))
 
 

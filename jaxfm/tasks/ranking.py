@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import pyarrow as pa
 from jaxtyping import Array, Bool, Float
 
 from jaxfm.data.columns import column_tuple
+from jaxfm.tasks.base import Task
 from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target, is_numeric, numbers
 
@@ -19,7 +20,7 @@ PAIRS_OF_A_CHOICE = 4
 
 
 @dataclass(frozen=True)
-class Ranking:
+class Ranking(Task):
     """A score whose order alone matters. Give one of `item` and `group`.
 
     Attributes:
@@ -36,7 +37,6 @@ class Ranking:
     group: Any = None
     loss: Literal["softmax", "bpr", "squared"] | None = None
     context: Hashable | Iterable[Hashable] = ()
-    noise_by: ClassVar[tuple[()]] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "context", column_tuple(self.context))
@@ -64,9 +64,6 @@ class Ranking:
         )
         return Target(strength=float(typical))
 
-    def fixed_target(self) -> Target:
-        return Target()
-
     def encode(self, y: pa.Array, target: Target) -> Float[np.ndarray, " rows"]:
         if len(y) and not is_numeric(y):
             raise ValueError(f"Ranking needs numbers for y, not {y[0].as_py()!r}.")
@@ -82,8 +79,8 @@ class Ranking:
     def mean(self, belief: Belief) -> Float[Array, "draws rows"]:
         return belief.score
 
-    def first_intercept(self, counts: Float[np.ndarray, " 0"]) -> np.ndarray:
-        return np.zeros((), np.float32)
+    def plain(self) -> "Ranking":
+        return Ranking(group=0, loss=self.loss) if self.item is None else Ranking(item=0, loss=self.loss)
 
     def choice_deviance(
         self,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxfm.data.columns import column_tuple
 from jaxfm.tasks import normal
+from jaxfm.tasks.base import Pointwise
 from jaxfm.tasks.belief import Belief, mixture_quantiles
 from jaxfm.tasks.target import Target, numbers
 
@@ -18,7 +19,7 @@ _MOST_GRADES = 12
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(Pointwise):
     """y ~ N(score, 1 / noise precision).
 
     Attributes:
@@ -73,13 +74,12 @@ class Regression:
         """Quantiles of a new observation."""
         return _clipped(mixture_quantiles(belief.score, belief.spread, shares), belief)
 
-    def first_intercept(self, counts: Float[np.ndarray, " 0"]) -> np.ndarray:
-        return np.zeros((), np.float32)
+    def plain(self) -> "Regression":
+        return Regression()
 
     def deviance(
         self, intercept: Float[Array, ""], score: Float[Array, " rows"], y: Float[Array, " rows"]
     ) -> Float[Array, " rows"]:
-        """The loss that point solvers minimise. `score` lacks the bias."""
         return (y - intercept - score) ** 2
 
 

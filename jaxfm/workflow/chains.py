@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from jaxfm import processes
 from jaxfm.backend import costs
 from jaxfm.mesh import divided, place
+from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, Problem, derive_key, without_padding
 
 States = tuple[Any, ...]
@@ -22,7 +23,7 @@ States = tuple[Any, ...]
 class Chains:
     """Chains need no exchange, so they divide the devices among them before those divide the rows."""
 
-    def __init__(self, solver: Any, problem: Problem) -> None:
+    def __init__(self, solver: Solver, problem: Problem) -> None:
         self.count, self._n_features = getattr(solver, "chains", 1), len(problem.fields)
         self._meshes = _parts_of_mesh(problem, self.count)
         self.run = solver.prepare(

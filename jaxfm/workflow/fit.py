@@ -19,10 +19,10 @@ from jaxfm.data.rows import row_starts
 from jaxfm.data.table import is_table
 from jaxfm.io import Labelled, Stream
 from jaxfm.mesh import read_mesh
-from jaxfm.models import DeepFM, Model, Params, XDeepFM
+from jaxfm.models import Model, Params
 from jaxfm.models.core import with_tables
 from jaxfm.models.fm import FM
-from jaxfm.solvers import NUTS, Solver
+from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Regression, Task
@@ -31,7 +31,7 @@ from jaxfm.workflow.checkpoint import Checkpoint
 from jaxfm.workflow.fitted import Fitted
 from jaxfm.workflow.identity import identity_of, settings_of
 from jaxfm.workflow.inputs import is_stream, read_key, read_rng
-from jaxfm.workflow.loop import Callback, Onlookers, Outcome, drive
+from jaxfm.workflow.loop import Callback, Onlookers, drive
 from jaxfm.workflow.newcomer import prior_draws
 from jaxfm.workflow.prepare import Prepared, Request, prepare
 from jaxfm.workflow.prepare_stream import prepare_stream
@@ -132,18 +132,16 @@ def _solve(
     def of_one(draw: Draw) -> Fitted:
         return of_draws(jax.tree.map(lambda part: np.asarray(part)[None], draw))
 
+    judge, checkpoint = judge_of(blank, problem, of_one, validation, spared), None
+    if path is not None:
+        checkpoint = Checkpoint(path, identity_of(blank, problem, key, resumed, judge), problem.mesh)
+    # A deviance becomes a mean squared error, or a log loss.
+    unit = blank.units.scale**2 if isinstance(problem.task, Regression) else 0.5
+    show = (lambda draw: watch(of_one(draw))) if watch else None
     thinning = solver.thinning(_draw_bytes(problem)) if isinstance(solver, Sampler) else 1
-    if isinstance(solver, NUTS):
-        outcome = Outcome(*solver.sample(problem, key, thinning, progress))
-    else:
-        judge, checkpoint = judge_of(blank, problem, of_one, validation, spared), None
-        if path is not None:
-            checkpoint = Checkpoint(path, identity_of(blank, problem, key, resumed, judge), problem.mesh)
-        # A deviance becomes a mean squared error, or a log loss.
-        unit = blank.units.scale**2 if isinstance(problem.task, Regression) else 0.5
-        show = (lambda draw: watch(of_one(draw))) if watch else None
-        onlookers = Onlookers(judge, progress, callback, show, checkpoint, unit)
-        outcome = drive(solver, problem, key, resumed, thinning, onlookers)
+    outcome = drive(
+        solver, problem, key, resumed, thinning, Onlookers(judge, progress, callback, show, checkpoint, unit)
+    )
     fitted = replace(of_draws(outcome.draws), trace=outcome.trace, ending=outcome.ending)
     return replace(fitted, probes=_some_rows(problem)) if fitted.is_posterior else fitted
 
@@ -155,15 +153,13 @@ def _with_late_ids(fitted: Fitted, key: PRNGKeyArray) -> Draw:
     """
     rng = read_rng(key) if fitted.is_posterior else None
     bias, linear, factors = map(np.asarray, fitted.params[:3])
-    if isinstance(fitted.model, DeepFM | XDeepFM):
+    if fitted.model.has_network:
         fields = fitted.encoder.fields
         is_idle = fitted.encoder.seen & (fitted.counts == 0)
         if (is_idle := is_idle & ~np.isin(fields, list(fitted.expectations.sides))).any():
             mean, linear, factors = np.asarray(fitted.newcomer.mean), linear.copy(), factors.copy()
-            linear[:, is_idle], factors[:, is_idle] = (
-                mean[:, fields[is_idle], 0],
-                mean[:, fields[is_idle], 1:],
-            )
+            linear[:, is_idle] = mean[:, fields[is_idle], 0]
+            factors[:, is_idle] = mean[:, fields[is_idle], 1:]
     for number, side in fitted.expectations.sides.items():
         late, first = np.flatnonzero(side.is_late), fitted.encoder.firsts[side.column]
         for ids in np.array_split(late, len(late) * fitted.n_draws // 2**19 + 1) if len(late) else ():

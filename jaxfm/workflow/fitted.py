@@ -19,7 +19,7 @@ from jaxfm.models import FM, Model
 from jaxfm.models.fields import Fields
 from jaxfm.solvers import SGD, Solver
 from jaxfm.solvers.problem import Draw
-from jaxfm.tasks import Binary, Ranking, Regression, Task, plain
+from jaxfm.tasks import Binary, Ranking, Regression, Task
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.catalogue import Catalogue, whole_catalogue
 from jaxfm.workflow.loop import Ending
@@ -105,7 +105,7 @@ class Fitted:
     @cached_property
     def plain_task(self) -> Task:
         """The task without the settings that compiled code need not tell apart."""
-        return plain(self.task)
+        return self.task.plain()
 
     @property
     def labels(self) -> tuple[Any, ...] | None:

@@ -1,4 +1,4 @@
-"""The one host loop that drives Gibbs, ALS and SGD: progress, validation, kept draws and checkpoints."""
+"""The one host loop that drives every solver: progress, validation, kept draws and checkpoints."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from jaxfm import processes
 from jaxfm.backend import aligned
+from jaxfm.solvers import Solver
 from jaxfm.solvers.problem import Draw, Problem
 from jaxfm.solvers.sampler import Sampler
 from jaxfm.workflow.chains import Chains, States
@@ -50,7 +51,7 @@ class Ending(NamedTuple):
 class Outcome(NamedTuple):
     draws: Draw
     trace: dict[str, np.ndarray]
-    ending: Ending | None = None
+    ending: Ending
 
 
 class _Position(NamedTuple):
@@ -63,7 +64,7 @@ class _Position(NamedTuple):
 
 
 def drive(
-    solver: Any,
+    solver: Solver,
     problem: Problem,
     key: PRNGKeyArray,
     resumed: Ending | None,
@@ -98,7 +99,7 @@ class _Loop:
     """All chains advance in step, so that a result does not depend on how many run at once."""
 
     def __init__(
-        self, solver: Any, problem: Problem, resumed: Ending | None, thinning: int, onlookers: Onlookers
+        self, solver: Solver, problem: Problem, resumed: Ending | None, thinning: int, onlookers: Onlookers
     ) -> None:
         self.solver, self.problem, self.judge, self.onlookers = solver, problem, onlookers.judge, onlookers
         self.chains = chains = Chains(solver, problem)
@@ -149,9 +150,10 @@ class _Loop:
         last = [part[:, -1] for part in jax.tree.leaves(draws)]
         if not np.isfinite([[part.min(initial=0), part.max(initial=0)] for part in last]).all():
             raise FloatingPointError(self.solver.explain_divergence(step))
+        trace = _as_trace(sorted(self.records, key=lambda record: record["chain"]))
         return Outcome(
             jax.tree.map(lambda part: part.reshape(math.prod(part.shape[:2]), *part.shape[2:]), draws),
-            _as_trace(sorted(self.records, key=lambda record: record["chain"])),
+            self.chains.run.review(trace, self.sampled),
             Ending(states, self.position.stopping.best_step or step, self.problem.fingerprint),
         )
 
@@ -177,7 +179,10 @@ class _Loop:
 
     def _look(self, chain: int, step: int, state: Any, figures: dict[str, Any]) -> tuple[Record, Any]:
         unit = self.onlookers.loss_unit
-        record = {name: float(value) * (1 if name == "rate" else unit) for name, value in figures.items()}
+        record = {
+            name: float(value) * (unit if name in ("loss", "objective") else 1)
+            for name, value in figures.items()
+        }
         if not all(map(math.isfinite, record.values())):
             raise FloatingPointError(self.solver.explain_divergence(step))
         is_kept = step in self.sampled

@@ -38,7 +38,7 @@ def probabilities(fitted: Fitted, X: Any, *, mesh: Mesh | None = None) -> Float[
     """The probability of each of `fitted.labels`, for a binary or ordinal task."""
     if isinstance(check_fitted(fitted).task, Ranking):
         raise ValueError("A ranking has scores and no probabilities: use predict or recommend.")
-    if isinstance(fitted.task, Regression):
+    if fitted.labels is None:
         raise ValueError("A regression has no labels: use interval, or fit with task=Binary() or Ordinal().")
     unscaled = _finite(_summary(fitted, X, label_probabilities, mesh=mesh)).T.astype(np.float64)
     return unscaled / unscaled.sum(axis=1, keepdims=True)
@@ -110,7 +110,7 @@ def evaluate(
         figures = {"auc": metrics.auc(encoded == 1, predicted)}
     else:
         figures = metrics.errors(units.restore(standardised), predicted)
-    if not isinstance(task, Regression):
+    if "likeliest" in found:
         figures |= {"accuracy": float(np.mean(found["likeliest"] == encoded)), "log_loss": -log_density}
     if has_density:
         figures["log_density"] = log_density - float(np.log(units.scale))
@@ -209,7 +209,7 @@ def _log_density(task: Pointwise, belief: Belief, y: Array) -> Float[Array, " ro
 
 def _figures(task: Any, belief: Belief, y: Array, shares: Array | None) -> dict[str, Array]:
     found = {"mean": mean(task, belief), "log_density": _log_density(task, belief, y)}
-    if not isinstance(task, Regression):
+    if hasattr(task, "probabilities"):
         found["likeliest"] = task.probabilities(belief).argmax(0)
     if shares is not None:
         found["ends"] = task.quantiles(belief, shares)

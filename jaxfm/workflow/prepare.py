@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from jaxfm.data.encoder import Columns, Encoder, design, encoder
 from jaxfm.data.lookup import columns_of, find_lookups
 from jaxfm.io import Labelled
-from jaxfm.models import FM, DeepFM, FMParams, Model, XDeepFM
+from jaxfm.models import FM, FMParams, Model
 from jaxfm.models.fields import Fields
 from jaxfm.processes import is_shared
 from jaxfm.solvers import Solver
@@ -149,7 +149,7 @@ def assemble(
 
 def rows_to_spare(request: Request, blank: Fitted, n_rows: int) -> int:
     """A network overfits within a few epochs, so without validation rows it stops on a tenth of its own."""
-    is_deep = isinstance(blank.model, DeepFM | XDeepFM) and not isinstance(blank.task, Ranking)
+    is_deep = blank.model.has_network and not isinstance(blank.task, Ranking)
     if request.has_validation or not (is_deep and getattr(blank.solver, "patience", None)):
         return 0
     return min(n_rows // 10, _MOST_SPARED) if n_rows >= _LEAST_ROWS_TO_SPARE else 0

@@ -1,22 +1,30 @@
 """The model, task and solver of a fit: their defaults, and which go together."""
 
+import inspect
 import math
 import os
-from dataclasses import replace
-from typing import Any, get_args
+from dataclasses import is_dataclass, replace
+from typing import Any
 
 import jax
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxfm import models, solvers, tasks
 from jaxfm.io.limits import beyond_memory
-from jaxfm.models import FFM, FM, Model
+from jaxfm.models import Model
 from jaxfm.models.core import blank_params
 from jaxfm.processes import is_shared
 from jaxfm.solvers import ALS, NUTS, SGD, Gibbs, Solver, implicit
 from jaxfm.solvers.problem import Problem
-from jaxfm.tasks import Binary, Ordinal, Ranking, Regression, Task
+from jaxfm.tasks import Binary, Ranking, Regression, Task
 from jaxfm.tasks.target import distinct, refuse_one_label
+
+
+def kinds_of(base: Any) -> dict[str, Any]:
+    """The classes of `Model`, `Task` or `Solver` by name: whatever that layer's `__init__.py` imports."""
+    classes = inspect.getmembers({Model: models, Task: tasks, Solver: solvers}[base], inspect.isclass)
+    return {name: kind for name, kind in classes if issubclass(kind, base) and is_dataclass(kind)}
 
 
 def check_values(
@@ -29,28 +37,20 @@ def check_values(
     mesh: Any = None,
     checkpoint: Any = None,
 ) -> None:
-    for name, value, kinds in (
-        ("model", model, get_args(Model)),
-        ("task", task, get_args(Task)),
-        ("solver", solver, get_args(Solver)),
-    ):
-        if value is not None and not isinstance(value, kinds):
-            choices = " or ".join(f"jaxfm.{kind.__name__}()" for kind in kinds)
-            raise TypeError(f"{name} must be {choices}, not {value!r}.")
+    for value, base in ((model, Model), (task, Task), (solver, Solver)):
+        if value is not None and not isinstance(value, base):
+            choices = " or ".join(f"jaxfm.{name}()" for name in kinds_of(base))
+            raise TypeError(f"{base.__name__.lower()} must be {choices}, not {value!r}.")
     if task is not None and solver is not None:
         settle(model, task, solver)
-    if isinstance(solver, NUTS) and (validation is not None or callback is not None):
-        raise ValueError(
-            "NUTS takes no validation or callback, as NumPyro drives it. Call evaluate afterwards."
-        )
-    if isinstance(solver, NUTS) and (checkpoint is not None or is_shared(mesh)):
-        raise ValueError("NUTS takes no checkpoint and runs in one process. Gibbs, ALS and SGD do more.")
+    if isinstance(solver, NUTS) and is_shared(mesh):
+        raise ValueError("NUTS runs in one process. Gibbs, ALS and SGD can span several.")
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be the path of a file, not {checkpoint!r}.")
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise TypeError("validation must be a pair (X, y), where y may name a column.")
-    if watch is not None and (isinstance(solver, NUTS) or not callable(watch)):
-        raise TypeError("watch must be a function of one Fitted, and needs Gibbs, ALS or SGD.")
+    if watch is not None and not callable(watch):
+        raise TypeError(f"watch must be a function of one Fitted, not {watch!r}.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of one dict, not {callback!r}.")
 
@@ -75,38 +75,25 @@ def settle(
     Args:
         is_one_id, has_lookups: whether a ranking's query is one id, and its items have columns of their own.
     """
-    possible: list[type[Solver]] = [Gibbs, NUTS, ALS, SGD]
-    reason = ""
-    if isinstance(task, Ranking):
-        possible = [SGD, ALS] if has_lookups else [ALS, SGD]
-        if task.item is None or task.loss in ("softmax", "bpr") or not model.rank:
-            possible = [SGD]
-        elif task.loss == "squared":
-            possible = [ALS]
-        if not is_one_id and ALS in possible:
-            possible.remove(ALS)
-            reason = " ALS ranks items for one id column, and no other query columns."
-    refused = {
-        ALS: isinstance(task, Ordinal)
-        or task.noise_by
-        or task == Binary("logit")
-        or not isinstance(model, FM),
-        SGD: task.noise_by,
-        Gibbs: task == Binary("logit") or not isinstance(model, FM),
-        NUTS: not isinstance(model, FM | FFM),
-    }
-    possible = [kind for kind in possible if not refused.get(kind)]
-    if solver is None and possible:
-        solver = SGD() if SGD in possible and possible[0] is NUTS else possible[0]()
-        if isinstance(task, Ranking) and task.item is not None:
+    is_short_of_als = not is_one_id and ALS.fits(model, task)
+
+    def can(kind: type[Solver]) -> bool:
+        return kind.fits(model, task) and not (kind is ALS and is_short_of_als)
+
+    if solver is None:
+        # ALS would not learn from an item's own columns.
+        defaults = filter(can, (Gibbs, SGD, ALS, NUTS) if has_lookups else (Gibbs, ALS, SGD, NUTS))
+        solver = next((kind() for kind in defaults), None)
+        if solver and isinstance(task, Ranking) and task.item is not None:
             # Each pass costs far more than under other tasks, and few are needed.
             epochs = min(max(12_000_000 // n_rows, 10), SGD.epochs)
             solver = ALS(implicit.SWEEPS) if isinstance(solver, ALS) else SGD(epochs=epochs)
-    if solver is None or type(solver) not in possible:
-        names = ", ".join(sorted(kind.__name__ for kind in possible)) or "none"
+    if solver is None or not can(type(solver)):
         name = "No solver can" if solver is None else f"{type(solver).__name__} cannot"
+        reason = " ALS ranks items for one id column, and no other query columns." * is_short_of_als
+        others = ", ".join(other for other, kind in kinds_of(Solver).items() if can(kind)) or "none"
         raise ValueError(
-            f"{name} fit {task!r} with {type(model).__name__}.{reason} These solvers can: {names}."
+            f"{name} fit {task!r} with {type(model).__name__}.{reason} These solvers can: {others}."
         )
     if isinstance(task, Binary) and task.link is None:
         task = Binary("logit" if isinstance(solver, SGD) else "probit")

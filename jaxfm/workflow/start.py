@@ -108,7 +108,7 @@ def _carried_over(start: Fitted, problem: Problem, encoder: Encoder, units: Targ
     ratio = start.units.scale / units.scale
     if isinstance(old, Binary) and isinstance(new, Binary):
         ratio = _LOGITS_IN_A_PROBIT ** ((new.link == "logit") - (old.link == "logit"))
-    if len(start.params) > 4:  # A network does not rescale with its embeddings.
+    if start.model.has_network:  # A network does not rescale with its embeddings.
         ratio = 1
     bias, linear, factors = (np.asarray(part)[-1] for part in start.params[:3])
     bias = ratio * bias + (start.units.shift - units.shift) / units.scale

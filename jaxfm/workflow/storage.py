@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import asdict, fields, replace
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,17 +28,19 @@ from jaxfm.workflow.fitted import Fitted, check_fitted
 from jaxfm.workflow.newcomer import Newcomer
 from jaxfm.workflow.outside import named_arrays, on_device
 from jaxfm.workflow.predict import probe_scores
+from jaxfm.workflow.settings import kinds_of
 
 FORMAT = 2
 _CSR = "data", "indices", "indptr"
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (*get_args(Model), *get_args(Task), *get_args(Solver))
-}
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     """Write everything that prediction needs. A file already at `path` is replaced only by a whole one."""
-    encoder_meta, encoder_arrays = to_state(check_fitted(fitted).encoder)
+    for value, base in ((check_fitted(fitted).model, Model), (fitted.task, Task), (fitted.solver, Solver)):
+        if value is not None and type(value) not in kinds_of(base).values():
+            home = f"jaxfm/{base.__name__.lower()}s/__init__.py"
+            raise TypeError(f"load could not open a {type(value).__name__}: import it in {home}.")
+    encoder_meta, encoder_arrays = to_state(fitted.encoder)
     groups: dict[str, Any] = {
         "encoder": encoder_arrays,
         "params": named_arrays(fitted.params),
@@ -118,7 +120,8 @@ def _plain(value: Any) -> Any:
 
 def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     task, solver = (
-        part and _KINDS[part["kind"]](**part["settings"]) for part in (meta["task"], meta["solver"])
+        part and kinds_of(base)[part["kind"]](**part["settings"])
+        for base, part in ((Task, meta["task"]), (Solver, meta["solver"]))
     )
     if solver and "L2" in meta["solver"]:
         solver = replace(solver, l2=L2(**meta["solver"]["L2"]))
@@ -137,7 +140,7 @@ def _rebuild(meta: dict[str, Any], groups: dict[str, dict[str, Any]]) -> Fitted:
     settings: dict[str, Any] = {
         name: Prior(**value) if name == "prior" else value for name, value in meta["model"].items()
     }
-    model, arrays = _KINDS[settings.pop("kind", "FM")](**settings), groups["params"]
+    model, arrays = kinds_of(Model)[settings.pop("kind", "FM")](**settings), groups["params"]
     params = FMParams(*(arrays[name] for name in FMParams._fields))
     if not isinstance(model, FM):
         blank = blank_params(model, Fields(arrays["fields"], encoder.n_features))
