@@ -12,7 +12,7 @@ from jax.scipy.special import gammaln
 from jaxfm.data.packed import in_slots
 from jaxfm.models import FM, Model
 from jaxfm.models.fields import Fields, by_field
-from jaxfm.models.fm import Pool, look_up, score_chunk
+from jaxfm.models.fm import Pool, look_up, sum_chunk
 from jaxfm.solvers import Solver, penalty
 from jaxfm.solvers.problem import Draw, Run
 from jaxfm.tasks import Ordinal, Pointwise
@@ -90,7 +90,7 @@ def full_step(task, key, state, data):
     (params, moments), (packed, y, weight) = state, data
 
     def loss(params):
-        score = jax.vmap(partial(score_chunk, partial(look_up, params)))(packed).ravel()
+        score = jax.vmap(partial(sum_chunk, partial(look_up, params)))(packed).score().ravel()
         return weight @ task.deviance(params.bias, score, y) / weight.sum()
 
     value, gradient = jax.value_and_grad(loss)(params)

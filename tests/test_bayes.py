@@ -159,6 +159,8 @@ def test_the_kernel_refuses_noise_by_a_field_that_is_not_one_hot():
         infer.MCMC(kernel, num_warmup=5, num_samples=1).run(KEY, ROWS, Y)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_weight_of_zero_is_no_row_in_the_model(mcmc):
     sites, weights = {name: values[0] for name, values in mcmc.get_samples().items()}, np.arange(len(Y)) % 2
     weighted = infer.util.log_density(REGRESSION, (ROWS, Y), {"weights": weights}, sites)[0]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 import tiny
 from tiny import NEW_X, NEW_Y, X, Y
 
@@ -140,12 +141,15 @@ def test_other_files_are_never_overwritten(tmp_path):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a checkpoint belongs to one kind of device")
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """It was interrupted at step 6 of 12. Another machine rounds otherwise, so the bits may differ."""
+    """It was interrupted at step 6 of 12. Another machine rounds otherwise, so later draws differ."""
     seen = []
     resumed = fit("probit", checkpoint=shutil.copy(FIXTURE, tmp_path), callback=seen.append)
     assert [figures["step"] for figures in seen] == list(range(7, 13))
     assert len(resumed.trace["loss"]) == 12 and resumed.n_draws == 10
-    np.testing.assert_allclose(*(jaxfm.predict(each, NEW_X) for each in (resumed, fit("probit"))), atol=0.01)
+    saved = safetensors.numpy.load_file(FIXTURE)
+    np.testing.assert_array_equal(resumed.params.factors[:4], saved["kept/0/params/factors"])
+    np.testing.assert_array_equal(resumed.trace["loss"][:6], saved["trace/loss"])
+    assert resumed.trace["loss"][6:].mean() == pytest.approx(fit("probit").trace["loss"][6:].mean(), rel=0.1)
 
 
 PROGRAM = """

@@ -41,7 +41,7 @@ def test_packed_rows_score_as_the_double_sum(lengths):
     X *= np.random.default_rng(0).permuted(np.arange(60) < np.array(lengths)[:, None], axis=1)
     packed, place = pack(sparse.csr_array(X), 16)
     assert (packed.head is None) == (max(lengths) < 60)
-    found = jax.vmap(partial(fm.score_chunk, partial(fm.look_up, params)))(packed).ravel()[place]
+    found = jax.vmap(partial(fm.sum_chunk, partial(fm.look_up, params)))(packed).score().ravel()[place]
     expected = [literal_score(params, x) - float(params.bias) for x in X[-20:]]
     np.testing.assert_allclose(found[-20:], expected, atol=1e-4, rtol=1e-4)
 

@@ -18,6 +18,7 @@ import jaxfm
 from jaxfm.cli import main
 from jaxfm.cli.commands import command
 
+pytestmark = pytest.mark.ci
 ROOT = Path(__file__).parent.parent
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")

@@ -13,7 +13,12 @@ from jaxfm.solvers import gibbs, hierarchy, latents, noise, side_prior
 LIMIT = 4.0
 
 
-@pytest.mark.parametrize("case", ["probit", "ordinal", "side"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("case", ["probit", slow("ordinal"), slow("side")])
 def test_the_step_keeps_the_joint_distribution(case):
     assert geweke.worst(geweke.z_scores(case, chains=1500, sweeps=6))[0] < LIMIT
 
@@ -56,14 +61,16 @@ def stretch_without_prior(draw, own, squares, pull, precision, scale_ratio, norm
     return draw(own, squares, pull, precision, scale_ratio / 2, normals)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("case", "module", "name", "sabotage"),
     [
-        ("regression", gibbs, "draw_gaussian", overrelax_with_full_noise),
+        pytest.param(
+            "regression",
+            gibbs,
+            "draw_gaussian",
+            overrelax_with_full_noise,
+            marks=[pytest.mark.slow, pytest.mark.ci],
+        ),
         slow("regression", hierarchy, "draw_field_move", move_field_without_prior),
         slow("regression", hierarchy, "gamma_shapes", drop_a_degree_of_freedom),
         slow("ordinal", latents, "draw_cuts", accept_every_improvement),
@@ -76,5 +83,5 @@ def test_a_sabotaged_step_is_rejected(monkeypatch, request, case, module, name, 
     monkeypatch.setattr(module, name, partial(sabotage, getattr(module, name)))
     # A new function, as jit would hand back the sound step from its cache.
     step = jax.jit(lambda *arguments: gibbs.step.__wrapped__(*arguments), static_argnums=(0, 1))
-    chains = 12_000 if request.node.get_closest_marker("slow") else 1500
+    chains = 1500 if request.node.get_closest_marker("ci") else 12_000
     assert geweke.worst(geweke.z_scores(case, chains, sweeps=6, step=step))[0] > LIMIT

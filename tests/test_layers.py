@@ -13,16 +13,14 @@ LAYERS = [
     ["sklearn", "plot", "bayes"],
     ["workflow"],
     ["solvers"],
-    ["models", "tasks"],
     ["io"],
+    ["models", "tasks"],
     ["data"],
     ["processes"],
     ["mesh"],
     ["backend", "checks"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-# A libFM model file is read as FMParams.
-ALLOWED = {("io/libfm_model.py", "models")}
 
 
 def imported_parts(path):
@@ -44,4 +42,4 @@ def test_imports_run_one_way():
         assert own in DEPTH, f"{file} is in no layer"
         parts = set(imported_parts(path)) - {own}
         upward |= {(file.as_posix(), part) for part in parts if DEPTH[part] <= DEPTH[own]}
-    assert upward == ALLOWED
+    assert not upward

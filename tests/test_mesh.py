@@ -64,15 +64,20 @@ def check(found, case):
 
 
 def test_devices_agree_with_one_and_each_holds_its_share(tmp_path):
-    run(spread.start(tmp_path, "devices", "4", *QUICK, devices=4))
-    for case in QUICK:
-        check(load(tmp_path / f"{case}-4"), case)
+    run(spread.start(tmp_path, "devices", "4", "probit", devices=4))
+    check(load(tmp_path / "probit-4"), "probit")
     slots = load(tmp_path / "probit-4")["slots"]
     assert len(slots) == 4 and slots.max() < 0.3 * spread.N_ROWS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", spread.CASES | spread.IN_ONE_PROCESS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.ci] * (case in ("sgd", "chains")))
+        for case in spread.CASES | spread.IN_ONE_PROCESS
+    ],
+)
 def test_every_kind_of_fit_agrees_on_2_and_4_devices(tmp_path, case):
     run(spread.start(tmp_path, "devices", "2,4", case, devices=4))
     for count in (2, 4):
@@ -81,7 +86,8 @@ def test_every_kind_of_fit_agrees_on_2_and_4_devices(tmp_path, case):
         assert load(tmp_path / "chains-4")["devices"].tolist() == [[0, 1], [2, 3]]
 
 
-@pytest.mark.parametrize("dying", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dying", [pytest.param(1, marks=pytest.mark.ci), 0])
 def test_a_death_ends_the_other_process_and_both_then_resume(tmp_path, monkeypatch, dying):
     monkeypatch.setenv("DYING", str(dying))
     processes = two_processes(tmp_path, "dying")
@@ -112,9 +118,9 @@ def test_every_kind_of_fit_agrees_in_2_processes(tmp_path, devices):
         check(first, case)
 
 
-@pytest.mark.slow
-def test_one_process_s_mistake_is_raised_in_both(tmp_path):
-    run(*two_processes(tmp_path, "mistakes"))
+def test_two_processes_agree_with_one_and_a_mistake_of_either_is_raised_in_both(tmp_path):
+    run(*two_processes(tmp_path, "mistakes", "als"))
+    check(load(tmp_path / "als-1"), "als")
     first, second = ((tmp_path / f"mistakes-{number}").read_text().splitlines() for number in range(2))
     assert first[0] == second[0] and "the key is [0, 0] in process 0 and [0, 1] in process 1" in first[0]
     assert (first[1], second[1]) == (

@@ -8,6 +8,8 @@ from clicks import TEST, TRAIN, share_in_genre
 from scipy.special import logsumexp
 
 import jaxfm
+from jaxfm.data.encoder import design
+from jaxfm.data.lookup import find_lookups
 from jaxfm.data.rows import Rows
 from jaxfm.solvers import choices
 
@@ -204,3 +206,11 @@ BAYES = {"model": jaxfm.FM(2), "task": jaxfm.Ranking(item="item"), "n_features":
 def test_what_does_not_apply_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(clicks.fitted("squared"))
+
+
+def test_a_ranking_keeps_no_attribute_of_its_users():
+    user, item = np.random.default_rng(0).integers(12, size=(2, 400))
+    table = {"user": user, "age": user * 1.5, "item": item, "price": item * 0.5}
+    encoder = jaxfm.encoder(table, categorical=["user", "item"])
+    assert find_lookups(encoder, design(encoder, table)).columns == {0: (1,), 2: (3,)}
+    assert find_lookups(encoder, design(encoder, table), item="item").columns == {2: (3,)}

@@ -96,8 +96,12 @@ def test_one_step_keeps_a_good_start(solver, source, tmp_path):
             "params": lambda: good.params,
         }[source]()
     warm = tiny.fit(X, Y["rating"], ONE_STEP[solver], start=start)
-    assert error(warm) < 1.3 * error(good)
-    if solver != "gibbs":  # whose first step takes several sweeps, enough for so few rows
+    if solver == "gibbs":  # One draw's error varies by a third, so means of draws are compared.
+        keys = [tiny.fit(X, Y["rating"], ONE_STEP[solver], start=start, key=key) for key in range(1, 12)]
+        usual = np.sqrt(((jaxfm.predict_draws(good, NEW_X) - NEW_Y["score"]) ** 2).mean(1)).mean()
+        assert np.mean([error(each) for each in (warm, *keys)]) < 1.15 * usual
+    else:
+        assert error(warm) < 1.3 * error(good)
         assert error(tiny.fit(X, Y["rating"], ONE_STEP[solver])) > 1.5 * error(good)
     assert warm.trace["loss"][0] < 1.3 * good.trace["loss"][-10:].mean()
 

@@ -6,6 +6,7 @@ from scipy import special, stats
 
 from jaxfm.solvers import variates
 from jaxfm.tasks import normal
+from jaxfm.tasks.belief import mixture_quantiles
 
 BOUNDS = [
     (-normal.FAR, 0.3),
@@ -54,3 +55,13 @@ def test_a_row_s_noise_depends_on_its_number_alone():
     np.testing.assert_allclose(drawn["other"], jax.random.normal(key, (50,)), atol=1e-4)
     np.testing.assert_allclose(drawn["rows"][::-7], some["rows"], atol=1e-6)
     assert len(np.unique([drawn["rows"], drawn["other"]])) == 100
+
+
+@pytest.mark.parametrize("is_smooth", [False, True])
+def test_a_mixture_s_quantiles_hold_their_shares_however_far_from_normal(is_smooth):
+    rng, shares = np.random.default_rng(0), np.array([0.001, 0.05, 0.5, 0.95], "f4")
+    mean = (rng.standard_t(2, (40, 64)) * np.logspace(-2, 1, 64)).astype("f4")
+    spread = rng.lognormal(0, np.linspace(0, 1, 64), (40, 64)).astype("f4")
+    found = np.asarray(mixture_quantiles(mean, spread, jnp.asarray(shares), is_smooth))
+    below = special.ndtr((found[:, None] - mean) / spread).mean(1)
+    np.testing.assert_allclose(below, np.broadcast_to(shares[:, None], below.shape), atol=5e-4)

@@ -46,12 +46,18 @@ class Lookups(NamedTuple):
         return self._replace(matrix=at_rows(moved, positions, n))
 
 
-def find_lookups(encoder: Encoder, matrix: csr_array, apart: Sequence[Hashable] = ()) -> Lookups | None:
-    """An id determines a column not `apart` if rows that share the id agree in it, too often for luck."""
+def find_lookups(
+    encoder: Encoder, matrix: csr_array, apart: Sequence[Hashable] = (), item: Hashable = None
+) -> Lookups | None:
+    """An id determines a column not `apart` if rows that share the id agree in it, too often for luck.
+
+    Where the `item` column is known, what other ids determine, such as a user's age, is not kept.
+    """
     names = list(encoder.kinds)
     is_open = np.ones(len(names), bool)
     is_open[[names.index(name) for name in match_names(apart, names, "which context names")]] = False
     owners = [at for at, kind in enumerate(encoder.kinds.values()) if isinstance(kind, Id)]
+    owners = [at for at in owners if str(names[at]) == str(item)] or owners
     if not owners or len(encoder.kinds) < 2:
         return None
     rng = np.random.default_rng(0)

@@ -92,5 +92,5 @@ def score_chunk(
 ) -> Float[Array, " slots"]:
     """The scores of a packed chunk, without the bias. `weights_of` stands for the two tables."""
     if isinstance(params, FMParams):
-        return fm.score_chunk(weights_of, chunk)
+        return fm.sum_chunk(weights_of, chunk).score()
     return params.total(pool_chunk(params, weights_of, chunk), dropout)

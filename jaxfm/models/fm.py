@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,7 +15,8 @@ from jaxfm.data.rows import Rows
 from jaxfm.models.base import Model
 
 Weights = tuple[Float[Array, "*entries"], Float[Array, "*entries rank"]]
-Sums = TypeVar("Sums")
+WeightsOf = Callable[[Int[Array, "..."]], Weights]
+Tree = TypeVar("Tree")
 _MOST_UNROLLED = 64
 
 
@@ -143,14 +144,54 @@ def take(table: Array, index: Int[Array, "..."]) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def score_chunk(weights_of: Callable[[Int[Array, "..."]], Weights], chunk: Packed) -> Float[Array, " slots"]:
-    """The scores of a packed chunk, without the bias."""
-    index, value = chunk.rows
-    if index.shape[-1] == 2 and chunk.head is None:
-        # A user and an item are the commonest row, and their one product is half the work of pooling.
-        (w, v), (other_w, other_v) = weights_of(index[:, 0]), weights_of(index[:, 1])
-        return value[:, 0] * (w + value[:, 1] * dot(v, other_v)) + value[:, 1] * other_w
-    return total(join(pool(*weights_of(index), value), chunk.head))
+class Sums(NamedTuple):
+    """A pool whose squares are not yet summed over the rank, which lets XLA score a row in one pass."""
+
+    linear: Float[Array, " rows"]  # Σ w x
+    factors: Float[Array, "rows rank"]  # Σ v x
+    squares: Float[Array, "rows #rank"]  # Σ (v x)²
+
+    def score(self) -> Float[Array, " rows"]:
+        """Without the bias."""
+        return self.linear + 0.5 * _sum_rank(self.factors**2 - self.squares)
+
+
+def sum_chunk(weights_of: WeightsOf, chunk: Packed) -> Sums:
+    """Of each row of a packed chunk, in its first slot."""
+    sums = _sum_slots(weights_of, *chunk.rows)
+    if chunk.head is not None:
+        # XLA stores a gather that feeds two scatters. One that it cannot tell is the same costs far less.
+        index, value = chunk.rows
+        sums = sums._replace(squares=_sum_slots(weights_of, jnp.where(value == 0, 0, index), value).squares)
+    return join(sums, chunk.head)
+
+
+def sum_dense(
+    linear: Float[Array, " features"],
+    factors: Float[Array, "features rank"],
+    x: Float[Array, "rows features"],
+) -> Sums:
+    """By matrix products, with the squares already taken off the linear term."""
+    matmul = partial(jnp.matmul, precision="highest")
+    own = matmul(x, linear) - 0.5 * matmul(x * x, dot(factors, factors))
+    return Sums(own, matmul(x, factors), jnp.zeros((1, 1), "f4"))
+
+
+def _sum_slots(
+    weights_of: WeightsOf, index: Int[Array, "slots width"], value: Float[Array, "slots width"]
+) -> Sums:
+    """Column by column, XLA stores no gathered vector. An exported scorer's width is symbolic."""
+
+    def terms(index: Int[Array, "..."], value: Float[Array, "..."]) -> Sums:
+        linear, factors = weights_of(index)
+        scaled = factors * value[..., None]
+        return Sums(linear * value, scaled, scaled * scaled)
+
+    width = index.shape[1]
+    if not isinstance(width, int) or width > _MOST_UNROLLED:
+        return jax.tree.map(lambda part: part.sum(1), terms(index, value))
+    columns = [terms(index[:, at], value[:, at]) for at in range(width)]
+    return jax.tree.map(lambda *parts: reduce(jnp.add, parts), *columns)
 
 
 def total(pooled: Pool) -> Float[Array, "*rows"]:
@@ -158,7 +199,7 @@ def total(pooled: Pool) -> Float[Array, "*rows"]:
     return pooled.own + 0.5 * dot(pooled.factors, pooled.factors)
 
 
-def join(pooled: Sums, head: Int[ArrayLike, " slots"] | None) -> Sums:
+def join(pooled: Tree, head: Int[ArrayLike, " slots"] | None) -> Tree:
     """Add up the slots of each row of a packed chunk, into its first slot."""
     if head is None:
         return pooled
@@ -166,6 +207,9 @@ def join(pooled: Sums, head: Int[ArrayLike, " slots"] | None) -> Sums:
 
 
 def dot(one: Float[Array, "*rows rank"], other: Float[Array, "*rows rank"]) -> Float[Array, "*rows"]:
+    return _sum_rank(one * other)
+
+
+def _sum_rank(values: Float[Array, "*rows rank"]) -> Float[Array, "*rows"]:
     """On a CPU, XLA sums a short last axis faster as a product with ones."""
-    product = one * other
-    return jnp.matmul(product, jnp.ones(product.shape[-1], product.dtype), precision="highest")
+    return jnp.matmul(values, jnp.ones(values.shape[-1], values.dtype), precision="highest")

@@ -19,7 +19,7 @@ from jaxfm import processes
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, dealt, in_slots, round_up
 from jaxfm.mesh import n_local, over_devices, shard
-from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, score_chunk, take, total
+from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, sum_chunk, take, total
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
@@ -85,7 +85,7 @@ def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Arr
 
     def chunk(part: Packed) -> tuple[Float[Array, " slots"], Pool | None]:
         if plan.tiles.partners is not None:
-            return score_chunk(partial(look_up, params), part), None
+            return sum_chunk(partial(look_up, params), part).score(), None
         pooled = join(pool_rows(params, part.rows), part.head)
         return total(pooled), pooled
 

@@ -8,6 +8,9 @@ from jaxtyping import Array, Float
 
 from jaxfm.tasks import normal
 
+_GUESSES, _HALVINGS = 8, 16
+_CLOSE = 1e-4  # standard deviations
+
 
 class Belief(NamedTuple):
     score: Float[Array, "draws rows"]
@@ -22,18 +25,37 @@ class Belief(NamedTuple):
 
 
 def mixture_quantiles(
-    mean: Float[Array, "draws rows"], spread: Float[Array, "#draws #rows"], shares: Float[Array, " shares"]
+    mean: Float[Array, "draws rows"],
+    spread: Float[Array, "#draws #rows"],
+    shares: Float[Array, " shares"],
+    is_smooth: bool = False,
 ) -> Float[Array, "shares rows"]:
-    """Quantiles of an even mixture of normals for each row, by bisection."""
-    spread = jnp.maximum(spread, 1e-12)
+    """Quantiles of an even mixture of normals for each row, by bisection.
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high) / 2
-        is_low = normal.cdf((middle[:, None] - mean) / spread).mean(1) < shares[:, None]
-        return jnp.where(is_low, middle, low), jnp.where(is_low, high, middle)
+    A smooth mixture is nearly normal itself, so a few steps that assume so usually come close enough first.
+    """
+    spread, n_guesses = jnp.maximum(spread, 1e-12), _GUESSES * is_smooth
+    deviation, wanted = jnp.sqrt(mean.var(0) + (spread**2).mean(0)), _probit(shares)[:, None]
+
+    def narrow(search: tuple) -> tuple:
+        number, x, low, high, is_found = search
+        below = normal.cdf((x[:, None] - mean) / spread).mean(1)
+        is_low = below < shares[:, None]
+        low, high = jnp.where(is_low, x, low), jnp.where(is_low, high, x)
+        guess = x + deviation * (wanted - _probit(below))
+        is_taken = (number < n_guesses) & (low <= guess) & (guess <= high)
+        following = jnp.where(is_found, x, jnp.where(is_taken, guess, (low + high) / 2))
+        return number + 1, following, low, high, is_found | (is_taken & (abs(guess - x) < _CLOSE * deviation))
 
     # A mixture's quantile lies among those of its parts.
-    parts = mean + spread * (jnp.sqrt(2.0) * lax.erf_inv(2 * shares - 1))[:, None, None]
-    low, high = lax.fori_loop(0, 16, halve, (parts.min(1), parts.max(1)))
-    return (low + high) / 2
+    parts = mean + spread * wanted[:, None]
+    low, high = parts.min(1), parts.max(1)
+    first = jnp.clip(mean.mean(0) + deviation * wanted, low, high) if is_smooth else (low + high) / 2
+    search = 0, first, low, high, jnp.zeros_like(first, bool)
+    return lax.while_loop(
+        lambda search: (search[0] < n_guesses + _HALVINGS) & ~search[4].all(), narrow, search
+    )[1]
+
+
+def _probit(shares: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return 2**0.5 * lax.erf_inv(2 * shares - 1)

@@ -72,7 +72,7 @@ class Regression(Pointwise):
 
     def quantiles(self, belief: Belief, shares: Float[Array, " shares"]) -> Float[Array, "shares rows"]:
         """Quantiles of a new observation."""
-        return _clipped(mixture_quantiles(belief.score, belief.spread, shares), belief)
+        return _clipped(mixture_quantiles(belief.score, belief.spread, shares, is_smooth=True), belief)
 
     def plain(self) -> "Regression":
         return Regression()

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from jaxfm.data.arrow import from_numpy, to_numpy
 from jaxfm.data.encoder import design
+from jaxfm.data.errors import RowError
 from jaxfm.data.table import as_vector, column_names, is_table, n_rows, split_target, take_rows
 from jaxfm.io import Labelled
 from jaxfm.io.libsvm import stacked_rows
@@ -84,8 +85,8 @@ def read_weights(weights: Any, count: int) -> Float[np.ndarray, " rows"]:
         )
     values = to_numpy(vector.cast(pa.float64(), safe=False), np.nan)
     if (wrong := ~((values == 0) | ((values >= 1e-20) & (values <= 1e20)))).any():
-        raise ValueError(
-            f"weights must be 0 or from 1e-20 to 1e20, but row {wrong.argmax()} has {values[wrong][0]}."
+        raise RowError(
+            "weights must be 0 or from 1e-20 to 1e20, but", wrong.argmax(), f" has {values[wrong][0]}."
         )
     return values
 

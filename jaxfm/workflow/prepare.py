@@ -22,7 +22,7 @@ from jaxfm.solvers.sampler import Sampler
 from jaxfm.tasks import Ordinal, Ranking, Task
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.agreement import shared_encoder, shared_target
-from jaxfm.workflow.fitted import Fitted, field_number, id_fields, noise_fields
+from jaxfm.workflow.fitted import Fitted, id_fields, noise_fields, ranked_catalogue
 from jaxfm.workflow.inputs import counted_rows
 from jaxfm.workflow.ranked import choices_of, declared_columns, ranked_rows
 from jaxfm.workflow.settings import check_size, default_task, settle
@@ -120,7 +120,8 @@ def assemble(
         problem = replace(problem, model_fields=Fields(numbers, coder.n_features))
     check_size(problem, request.solver)
     # What an id determines in one process's rows, it may not in another's.
-    lookups = None if is_shared(request.mesh) else find_lookups(coder, matrix, getattr(task, "context", ()))
+    roles: tuple[Any, Any] = (task.context, task.item) if isinstance(task, Ranking) else ((), None)
+    lookups = None if is_shared(request.mesh) else find_lookups(coder, matrix, *roles)
     blank = Fitted(
         model,
         task,
@@ -135,7 +136,7 @@ def assemble(
     )
     is_one_id, has_lookups = True, False
     if isinstance(task, Ranking) and task.item is not None:
-        choices = choices_of(coder, blank.catalogue(field_number(coder, task.item, "item", one_hot)), matrix)
+        choices = choices_of(coder, ranked_catalogue(blank), matrix)
         entries = problem.total(np.bincount(coder.fields[choices.queries.indices], minlength=coder.n_fields))
         own = np.flatnonzero(entries)
         is_one_id = len(own) == 1 and own[0] in one_hot and entries.sum() == problem.n_rows

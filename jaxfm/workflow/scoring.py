@@ -3,8 +3,6 @@
 An unseen feature of field g has the index g − n_fields, which is negative whatever the size of the tables.
 """
 
-from collections.abc import Callable
-from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxfm.data.packed import Packed
-from jaxfm.data.rows import Rows
 from jaxfm.models.core import score_chunk, with_tables
 from jaxfm.models.fields import without_vocabulary
-from jaxfm.models.fm import FMParams, Weights, dot, join, take
+from jaxfm.models.fm import FMParams, Weights, dot, join, sum_chunk, sum_dense, take
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.problem import Draw
 from jaxfm.tasks import Task
@@ -25,9 +22,7 @@ from jaxfm.tasks.belief import Belief
 from jaxfm.tasks.target import Target
 from jaxfm.workflow.newcomer import Newcomer
 
-_MOST_UNROLLED = 64
 _MOST_FEATURES_AN_ENTRY = 4  # up to this, a product with the whole table is faster than gathers
-WeightsOf = Callable[[Int[Array, "..."]], Weights]
 
 
 class Scorer(NamedTuple):
@@ -50,7 +45,6 @@ def believe(scorer: Scorer, chunk: Packed, draws_at_once: int | None) -> Belief:
     (n_draws, n_features), (index, value) = params.linear.shape, chunk.rows
     is_plain = isinstance(params, FMParams)
     is_dense = is_plain and newcomer is None and n_features <= _MOST_FEATURES_AN_ENTRY * index.shape[1]
-    halves = jnp.full(params.factors.shape[2], 0.5, "f4")
     dense = _scattered(chunk, index, value, n_features) if is_dense else None
     if newcomer is not None:
         powers = jnp.stack([(value * (index < 0)) ** power for power in range(1, 5)], axis=-1)
@@ -79,14 +73,14 @@ def believe(scorer: Scorer, chunk: Packed, draws_at_once: int | None) -> Belief:
         if new and new.noise_factor is not None:
             log_noise += matmul(powers[..., 0], jnp.log(new.noise_factor))
         if is_plain:
-            linear, sums, squares = (
-                _joined_sums(weights_of, chunk)
+            sums = (
+                sum_chunk(weights_of, chunk)
                 if dense is None
-                else _dense_sums(params.linear[draw], params.factors[draw], dense)
+                else sum_dense(params.linear[draw], params.factors[draw], dense)
             )
-            score = own.bias + linear + matmul(sums * sums - squares, halves)
+            score = own.bias + sums.score()
             if new and new.covariance is not None:
-                doubt = _doubt(new, powers, sums)
+                doubt = _doubt(new, powers, sums.factors)
         else:
             score = own.bias + score_chunk(own, weights_of, chunk)
         # A link would hide an infinite score.
@@ -103,40 +97,6 @@ def mean(task: Task, belief: Belief, y: Array | None = None, settings: None = No
     """E[y] in standardised units, averaged over the draws."""
     # As a product, since XLA is slow to sum down long columns on a CPU.
     return matmul(jnp.ones(len(belief.score), "f4"), task.mean(belief)) / len(belief.score)
-
-
-def _joined_sums(weights_of: WeightsOf, chunk: Packed) -> tuple[Array, Array, Array]:
-    linear, sums, squares = _sums(weights_of, chunk.rows)
-    if chunk.head is not None:
-        # XLA stores a gather that feeds two scatters. One that it cannot tell is the same costs far less.
-        index, value = chunk.rows
-        squares = _sums(weights_of, Rows(jnp.where(value == 0, 0, index), value))[2]
-    return join((linear, sums, squares), chunk.head)
-
-
-def _sums(weights_of: WeightsOf, rows: Rows) -> tuple[Array, Array, Array]:
-    """Σ w x, Σ v x and Σ (v x)². Column by column, XLA makes one pass and stores no gathered vector."""
-
-    def terms(index: Int[Array, "..."], value: Float[Array, "..."]) -> tuple[Array, Array, Array]:
-        linear, factors = weights_of(index)
-        scaled = factors * value[..., None]
-        return linear * value, scaled, scaled * scaled
-
-    width = rows.index.shape[1]
-    if not isinstance(width, int) or width > _MOST_UNROLLED:
-        return jax.tree.map(lambda part: part.sum(1), terms(*rows))
-    columns = [terms(rows.index[:, at], rows.value[:, at]) for at in range(width)]
-    return jax.tree.map(lambda *parts: reduce(jnp.add, parts), *columns)
-
-
-def _dense_sums(
-    linear: Float[Array, " features"],
-    factors: Float[Array, "features rank"],
-    x: Float[Array, "slots features"],
-) -> tuple[Array, Array, Array]:
-    """As `_sums`, with the squares taken off the linear term."""
-    own = matmul(x, linear) - 0.5 * matmul(x * x, dot(factors, factors))
-    return own, matmul(x, factors), jnp.zeros((), "f4")
 
 
 def _scattered(

@@ -1,9 +1,8 @@
 """Rows that need not fit in memory, as an encoder and shuffled shards. The source is read once."""
 
 import math
-import re
 import tempfile
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from jaxfm.data.census import MatrixCensus, TableCensus
 from jaxfm.data.chunks import joined_cells
 from jaxfm.data.columns import Id, Number
 from jaxfm.data.encoder import Columns, Encoder, design, design_of_columns, encoder, is_by_column
-from jaxfm.data.errors import RowError, renumbering
+from jaxfm.data.errors import renumbering
 from jaxfm.data.matrix_code import MatrixCode, as_csr
 from jaxfm.data.table import as_dense, column_names, is_table, listing, n_rows, read_columns
 from jaxfm.io import Labelled, Stream, prefetched
@@ -98,7 +97,7 @@ class Spool:
                 sample.X, weight, kind, fields, lambda: (part.X for part in self._parts())
             )
         else:
-            with _renumbering(rows.__getitem__):
+            with renumbering(rows.__getitem__):
                 sampled = encoder(sample.X, categorical, columns, fields, weights=weight)
             self.encoder = self._counted(sampled)
         self.sample = self._encoded(sample)
@@ -138,7 +137,7 @@ class Spool:
         for number, chunk in enumerate(chunks):
             if not (isinstance(chunk, Labelled) or is_table(chunk)):
                 raise TypeError(f"A stream's chunks must be tables or Labelled, not {type(chunk).__name__}.")
-            with _renumbering(start.__add__):
+            with renumbering(start.__add__):
                 X, target, self.target_name, weight = counted_rows(chunk, y, weights)
             first = start
             start += n_rows(chunk.X if isinstance(chunk, Labelled) else chunk)
@@ -156,7 +155,7 @@ class Spool:
             if is_table(X):
                 X = dict(zip(layout, read_columns(X, layout), strict=True))
             else:
-                with _renumbering(first.__add__):
+                with renumbering(first.__add__):
                     X = as_csr(X)
                 self.given_fields = getattr(chunk, "fields", None)
                 self._census.add(X, self.given_fields)
@@ -191,7 +190,7 @@ class Spool:
         census = TableCensus(sampled)
         start = 0
         for part in self._parts():
-            with _renumbering(start.__add__):
+            with renumbering(start.__add__):
                 census.add(part.X, part.weight)
             start += len(part.weight)
         return census.encoder()
@@ -208,17 +207,3 @@ class Spool:
         if target.type != self._labels.type or pa.types.is_dictionary(target.type):
             target = joined_cells([self._labels[:1], target], "y")[1:]
         return Part(X, target, part.weight)
-
-
-@contextmanager
-def _renumbering(number: Callable[[int], Any]) -> Iterator[None]:
-    """Make an error about a chunk's row name the stream's row, and drop its count of the chunk's rows."""
-    try:
-        with renumbering(number):
-            yield
-    except RowError:
-        raise
-    except ValueError as error:
-        message = re.sub(r"in [\d,]+ of [\d,]+ rows, first ", "", str(error))
-        error.args = (re.sub(r"(?<=(?: in|but) row )\d+", lambda row: str(number(int(row[0]))), message),)
-        raise

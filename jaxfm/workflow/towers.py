@@ -22,7 +22,7 @@ from jaxfm.data.vocabulary import distinct
 from jaxfm.mesh import n_local, place, shard
 from jaxfm.models.fm import FM
 from jaxfm.solvers.gaussian import matmul
-from jaxfm.tasks import Binary, Ordinal, Task
+from jaxfm.tasks import Ranking, Regression, Task
 from jaxfm.tasks.belief import Belief
 from jaxfm.workflow.absorb import entries_of, noise_factors, pooled
 from jaxfm.workflow.beliefs import batches, has_unseen, summarise
@@ -102,7 +102,7 @@ def block_rows(n_items: int) -> int:
 
 def as_predictions(fitted: Fitted, scores: Float[np.ndarray, "queries k"]) -> Float[np.ndarray, "queries k"]:
     """In the target's units, before any clipping."""
-    if isinstance(fitted.task, Binary | Ordinal) and not _is_linked(fitted):
+    if _has_link(fitted) and not fitted.is_posterior:
         flat = np.pad(scores.ravel(), (0, round_up(scores.size, least=1024, steps=1) - scores.size))
         cutpoints = fitted.draws.hyper.get("cutpoints")
         levels = fitted.units.standard_levels()
@@ -151,9 +151,13 @@ def _newcomer_noise(
     return noise
 
 
+def _has_link(fitted: Fitted) -> bool:
+    return not isinstance(fitted.task, Regression | Ranking)
+
+
 def _is_linked(fitted: Fitted) -> bool:
     """Whether the link must be applied to every pair. Otherwise it keeps their order, and can wait."""
-    return isinstance(fitted.task, Binary | Ordinal) and fitted.is_posterior
+    return _has_link(fitted) and fitted.is_posterior
 
 
 def _needs_pairs(fitted: Fitted, queries: csr_array, catalogue: Catalogue) -> Bool[np.ndarray, " queries"]:
