@@ -39,6 +39,10 @@ def move_field_without_prior(draw, outer, *rest):
     return draw(3 * outer, *rest)
 
 
+def scale_pairs_without_prior(draw, model, factor_scale, *rest):
+    return draw(model, 0 * factor_scale, *rest)
+
+
 def drop_a_degree_of_freedom(shapes, model, count):
     return shapes(model, count - 1)
 
@@ -72,6 +76,7 @@ def stretch_without_prior(draw, own, squares, pull, precision, scale_ratio, norm
             marks=[pytest.mark.slow, pytest.mark.ci],
         ),
         slow("regression", hierarchy, "draw_field_move", move_field_without_prior),
+        slow("regression", hierarchy, "draw_pair_gain", scale_pairs_without_prior),
         slow("regression", hierarchy, "gamma_shapes", drop_a_degree_of_freedom),
         slow("ordinal", latents, "draw_cuts", accept_every_improvement),
         slow("probit", latents, "draw_latents", overrelax_latents_without_memory),

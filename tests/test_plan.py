@@ -56,7 +56,7 @@ def test_each_feature_gets_its_own_least_squares_problem(lengths):
     @jax.jit
     def evidence_of_all(packed, plan):
         """The cache is built on other parameters and then refreshed, so that it is tested too."""
-        cache = sweep.score_slots(old, packed, plan)[1]
+        cache = sweep.score_slots(old, packed, plan).cache
         cache = cache and cache._replace(params=old)
         cache = jax.lax.fori_loop(
             0, plan.n_stages, lambda stage, cache: sweep.refresh(plan, new, cache, stage), cache

@@ -220,3 +220,17 @@ def test_fits_work_with_64_bit_jax(solver, task):
         fitted = jaxfm.fit(TABLE, y, model=MODEL, task=task, solver=solver)
         found = jaxfm.predict(fitted, NEW | {"user": ["new", *NEW["user"][1:]]})
     assert np.corrcoef(found, TRUTH)[0, 1] > 0.7
+
+
+@pytest.mark.slow
+def test_sgd_loses_little_to_a_rank_that_is_far_too_high():
+    rng = np.random.default_rng(5)
+    (user, item), (users, items) = rng.integers(400, size=(2, 30_000)), rng.normal(size=(2, 400, 6))
+    y = 0.4 * (users[user] * items[item]).sum(1) + rng.normal(size=30_000)
+    train, test = ({"user": user[rows], "item": item[rows], "y": y[rows]} for rows in np.s_[3000:, :3000])
+    fits = [
+        jaxfm.fit(train, "y", columns=jaxfm.Id(), model=jaxfm.FM(rank), solver=jaxfm.SGD())
+        for rank in (16, 256)
+    ]
+    low, high = (jaxfm.evaluate(fitted, test)["rmse"] for fitted in fits)
+    assert high < 1.02 * low

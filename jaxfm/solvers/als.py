@@ -98,7 +98,7 @@ def step(
     params = lax.cond(
         state.sweeps == 0, partial(penalty.scatter, key, state.penalty, usage), lambda p: p, state.params
     )
-    score, cache = sweep.score_slots(params, packed, plan)
+    score, _, cache = sweep.score_slots(params, packed, plan)
     deviance, slope, curvature = penalty.derivatives(task, params.bias, score, y)
     loss = sum_rows(weight * deviance) / usage.total_weight
     prior, centre = state.penalty, state.side and state.side.centre

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 from jaxfm.checks import check_whole
 from jaxfm.mesh import on_each_device, place, sum_rows
 from jaxfm.models import Model
-from jaxfm.models.fm import FM, FMParams
+from jaxfm.models.fm import FM, FMParams, Pool
 from jaxfm.solvers import hierarchy, latents, noise, side, side_prior, sweep, variates
 from jaxfm.solvers.gaussian import apply, draw_gaussian
 from jaxfm.solvers.hierarchy import Hierarchy
@@ -167,6 +167,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
         noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
         noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
         theta=(len(state.params.linear), 2, k),
+        pair_gain=(len(hierarchy.GAIN_STEPS), 3),
         **(side_prior.noise_shapes(state.side) if state.side else {}),
     )
     gammas = variates.gammas(shapes, drawn["gammas"])
@@ -175,7 +176,7 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     state = state._replace(
         params=state.params._replace(factors=jnp.where(is_first, scattered, state.params.factors))
     )
-    score, cache = sweep.score_slots(state.params, training.packed, training.plan)
+    score, linear, cache = sweep.score_slots(state.params, training.packed, training.plan)
 
     if task is Regression:
         target, squares = training.y, training.weight * (training.y - state.params.bias - score) ** 2
@@ -192,6 +193,15 @@ def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Dat
     if model.bias and task is not Ordinal:
         bias = draw_bias(model, target - score, weight, drawn["bias"])
         state = state._replace(params=state.params._replace(bias=bias))
+
+    if model.rank and not data.side:  # What side information explains would not scale with the rest.
+        residual = target - state.params.bias - score
+        gain = hierarchy.draw_pair_gain(
+            model, state.hierarchy.factor_scale, score - linear, residual, weight, drawn["pair_gain"]
+        )
+        state, cache = _with_pairs_scaled(
+            model, state, cache, linear, jnp.where(state.sweeps < START_SWEEPS, 1, gain)
+        )
 
     own, centre = state.params, None
     if data.side and state.side:
@@ -231,6 +241,20 @@ def as_draw(task: type[Task], state: State) -> Draw:
     if state.side:
         hyper |= {f"side_{name}": part for name, part in state.side._asdict().items()}
     return Draw(state.params, hyper)
+
+
+def _with_pairs_scaled(
+    model: FM, state: State, cache: Cache | None, linear: Float[Array, " slots"], gain: Float[Array, ""]
+) -> tuple[State, Cache | None]:
+    ratio = jnp.sqrt(gain)
+    params = state.params._replace(factors=ratio * state.params.factors)
+    state = state._replace(
+        params=params, hierarchy=hierarchy.with_factors_scaled(model, state.hierarchy, ratio)
+    )
+    if cache is not None:
+        own, factors = cache.pools
+        cache = cache._replace(pools=Pool(linear + gain * (own - linear), ratio * factors))
+    return state, cache
 
 
 def _draw_features(
@@ -377,9 +401,9 @@ def _has_rare_label(problem: Problem) -> bool:
 
 
 def _free_sweeps(problem: Problem) -> int:
-    """How many sweeps take a few milliseconds in all. It is odd, to keep the gain of overrelaxation."""
+    """How many sweeps take about two milliseconds in all. It is odd, to keep the gain of overrelaxation."""
     work = (problem.row_length * problem.n_rows + 50 * len(problem.fields)) * (problem.model.rank + 8)
-    return 5 if work < 2e5 else 3 if work < 4e5 else 1
+    return 5 if work < 4e4 else 3 if work < 1e5 else 1
 
 
 def _with_weights_as_copies(problem: Problem) -> Problem:

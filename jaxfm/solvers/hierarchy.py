@@ -14,11 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxfm.mesh import sum_rows
 from jaxfm.models.fm import FM, FMParams
 from jaxfm.solvers.gaussian import apply, draw_gaussian, matmul
 from jaxfm.solvers.plan import Plan
 from jaxfm.solvers.sweep import Evidence, features_from, pick, read
-from jaxfm.solvers.variates import exponential
+from jaxfm.solvers.variates import exponential, walk
+
+GAIN_STEPS = (2.0, 0.7, 0.25, 0.08)
 
 
 class Hierarchy(NamedTuple):
@@ -137,6 +140,35 @@ def draw_factor_scale(
     log_ratio = jnp.log(proposed / current) - (proposed**2 - current**2) / (2 * variance)
     log_ratio -= (squares - matched) / 2 * (proposed**-2 - current**-2)
     return jnp.where(-exponential(noise) < log_ratio, proposed, current)
+
+
+def draw_pair_gain(
+    model: FM,
+    factor_scale: Float[Array, ""],
+    pairs: Float[Array, " slots"],
+    residual: Float[Array, " slots"],
+    weight: Float[Array, " slots"],
+    noise: Float[Array, "steps 3"],
+) -> Float[Array, ""]:
+    """Redraw τ with every factor, mean and scale over τ held fixed; returns u = (new τ / τ)².
+
+    p(log u) ∝ √u HalfNormal(τ √u) Π N(residual; (u − 1) · pairs, 1 / weight), where `pairs` is the part of
+    each score that the factors make. Where they explain little, τ would otherwise take thousands of sweeps.
+    """
+    curvature, slope = sum_rows(weight * pairs * pairs), sum_rows(weight * pairs * residual)
+    slope -= (factor_scale / model.prior.factors) ** 2 / 2
+
+    def gain(new: Array, old: Array) -> Array:
+        return jnp.log(new / old) / 2 + (new - old) * (slope - curvature * ((new + old) / 2 - 1))
+
+    return walk(gain, jnp.ones((), "f4"), GAIN_STEPS, noise)
+
+
+def with_factors_scaled(model: FM, old: Hierarchy, ratio: Float[Array, ""]) -> Hierarchy:
+    each = jnp.where(np.arange(model.linear + model.rank) < model.linear, 1, ratio)
+    return Hierarchy(
+        old.mean * each, old.precision / jnp.outer(each, each), old.scale * each, old.factor_scale * ratio
+    )
 
 
 def field_evidence(evidence: Evidence, deviation: Float[Array, "block k"]) -> Evidence:

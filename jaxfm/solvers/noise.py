@@ -6,11 +6,10 @@ weight ~ Gamma(a, a)     log a ~ Uniform(log 2, log 1000), for each column
 import math
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxfm.models.fm import Prior
-from jaxfm.solvers.variates import exponential
+from jaxfm.solvers.variates import walk
 
 # At the upper end the weights differ by 3%, which is as good as even noise.
 SHAPE_RANGE = (2.0, 1000.0)
@@ -46,14 +45,11 @@ def draw_noise_shape(
 ) -> Float[Array, ""]:
     """p(log a) ∝ exp(Σ_ids log_evidence), by a Metropolis step of each of a few sizes."""
 
-    def walk(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
-        size, normals = drawn
-        proposed = current * jnp.exp(size * normals[0])
-        gain = (log_evidence(proposed, count, squares) - log_evidence(current, count, squares)).sum()
-        is_inside = (SHAPE_RANGE[0] < proposed) & (proposed < SHAPE_RANGE[1])
-        return jnp.where(is_inside & (-exponential(normals[1:]) < gain), proposed, current), None
+    def gain(new: Array, old: Array) -> Array:
+        change = (log_evidence(new, count, squares) - log_evidence(old, count, squares)).sum()
+        return jnp.where((SHAPE_RANGE[0] < new) & (new < SHAPE_RANGE[1]), change, -jnp.inf)
 
-    return lax.scan(walk, shape, (jnp.array(SHAPE_STEPS, "f4"), noise))[0]
+    return walk(gain, shape, SHAPE_STEPS, noise)
 
 
 def _stirling(x: Float[Array, "..."]) -> Float[Array, "..."]:

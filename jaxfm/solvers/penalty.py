@@ -114,13 +114,13 @@ def first_penalty(
     task: Task,
     usage: Usage,
     l2: Setting,
-    lenience: tuple[float, float] = (1, 1),
+    lenience: tuple[float, float, float] = (1, 1, 1),
     centre: Float[Array, "features k"] | None = None,
 ) -> Penalty:
     """The automatic penalty starts weak: factors that are pressed to zero early seldom grow back.
 
     From a start it is learned first, on some of the rows, or the first steps would undo that start.
-    `lenience` scales the first prior variances of the linear weights and of the factors.
+    `lenience` scales the first prior variances of the linear weights and the factors, and the latter's least.
     """
 
     def by_weight(linear: float, factor: float) -> Float[np.ndarray, "fields k"]:
@@ -131,7 +131,7 @@ def first_penalty(
     dispersion = np.float32(0.1 if isinstance(problem.task, Regression) else 1)
     if problem.model.has_network:
         variance[:, 1:], dispersion = variance[:, 1:].clip(max=_MOST_FOR_A_NETWORK), np.float32(1)
-    least = by_weight(1e-5, 0.15 * usual)
+    least = by_weight(1e-5, 0.15 * lenience[2] * usual)
     if isinstance(l2, L2):
         return Penalty(
             *jax.device_put((*_tables(l2, problem), variance, least, dispersion, _bias(l2, problem)))

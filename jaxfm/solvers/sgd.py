@@ -15,7 +15,7 @@ from optax import GradientTransformation as Optimizer
 from jaxfm.backend import costs
 from jaxfm.checks import check_whole
 from jaxfm.data.packed import round_up
-from jaxfm.models import FFM, Model
+from jaxfm.models import FFM, FM, Model
 from jaxfm.models.fields import Fields, with_fields, without_vocabulary
 from jaxfm.solvers import batching, choices, penalty, rowwise, side, side_penalty
 from jaxfm.solvers.base import Solver
@@ -106,8 +106,7 @@ class SGD(Solver):
         caution = _caution(problem)
         optimizer = self.optimizer or _default_optimizer(model, task, batch_size, caution)
         fit = side_penalty.init(layout, problem)
-        # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
-        lenience = caution**1.5, caution**2 * (1 if isinstance(task, Regression) else 4)
+        lenience = _lenience(model, task, caution)
         first = penalty.first_penalty(problem, task, usage, self.l2, lenience, fit and fit.centre)
         params = without_vocabulary(problem.first_params())
         sums = jax.jit(optimizer.init)(params)
@@ -151,6 +150,14 @@ def _caution(problem: Problem) -> float:
     if isinstance(problem.model, FFM):
         halvings /= 2
     return 2 ** (-round(2 * halvings) / 2)  # rounded, so that similar data shares compiled code
+
+
+def _lenience(model: Model, task: Task, caution: float) -> tuple[float, float, float]:
+    # Gradient steps take longer than ALS to grow the factors that a classification's penalty presses on.
+    factors = caution**2 * (1 if isinstance(task, Regression) else 4)
+    # Many factors that each start as large as a few would first fit the noise, and then all be pressed flat.
+    share = 32 / max(model.rank, 32) if isinstance(model, FM) and not isinstance(task, Ranking) else 1
+    return caution**1.5, factors * share**0.5, share
 
 
 def _default_optimizer(model: Model, task: Task, batch_size: int, caution: float) -> Optimizer:

@@ -19,7 +19,19 @@ from jaxfm import processes
 from jaxfm.backend import costs
 from jaxfm.data.packed import Packed, dealt, in_slots, round_up
 from jaxfm.mesh import n_local, over_devices, shard
-from jaxfm.models.fm import FM, FMParams, Pool, join, look_up, pool_alone, pool_rows, sum_chunk, take, total
+from jaxfm.models.fm import (
+    FM,
+    FMParams,
+    Pool,
+    dot,
+    join,
+    look_up,
+    pool_alone,
+    pool_rows,
+    sum_chunk,
+    take,
+    total,
+)
 from jaxfm.solvers.gaussian import matmul
 from jaxfm.solvers.plan import Plan, Tiles, make_plan
 from jaxfm.solvers.problem import Problem
@@ -46,6 +58,12 @@ class Cache(NamedTuple):
 
     pools: Pool
     params: FMParams
+
+
+class Scored(NamedTuple):
+    score: Float[Array, " slots"]  # without the bias
+    linear: Float[Array, " slots"]  # Σ w x
+    cache: Cache | None
 
 
 class Block(NamedTuple):
@@ -80,17 +98,24 @@ def lay_out(problem: Problem) -> tuple[Training, Callable[[Shaped[np.ndarray, " 
     return Training(shard(mesh, packed), plan, slotted(problem.y), slotted(problem.weight)), slotted
 
 
-def score_slots(params: FMParams, packed: Packed, plan: Plan) -> tuple[Float[Array, " slots"], Cache | None]:
-    """Every slot's score without the bias. Starting each sweep here stops rounding errors from piling up."""
+def score_slots(params: FMParams, packed: Packed, plan: Plan) -> Scored:
+    """Starting each sweep here stops rounding errors from piling up."""
 
-    def chunk(part: Packed) -> tuple[Float[Array, " slots"], Pool | None]:
+    def chunk(part: Packed) -> tuple[Array, Array, Pool | None]:
         if plan.tiles.partners is not None:
-            return sum_chunk(partial(look_up, params), part).score(), None
+            sums = sum_chunk(partial(look_up, params), part)
+            return sums.score(), sums.linear, None
         pooled = join(pool_rows(params, part.rows), part.head)
-        return total(pooled), pooled
+        return (
+            total(pooled),
+            join(dot(take(params.linear, part.rows.index), part.rows.value), part.head),
+            pooled,
+        )
 
-    scores, pools = jax.tree.map(lambda part: lax.collapse(part, 0, 2), lax.map(chunk, packed))
-    return scores, None if pools is None else Cache(pools, jax.tree.map(jnp.zeros_like, params))
+    score, linear, pools = jax.tree.map(lambda part: lax.collapse(part, 0, 2), lax.map(chunk, packed))
+    return Scored(
+        score, linear, None if pools is None else Cache(pools, jax.tree.map(jnp.zeros_like, params))
+    )
 
 
 def over_blocks(

@@ -5,6 +5,7 @@ compiling, and `jax.random.gamma` a whole second.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,22 @@ def uniform_at(key: PRNGKeyArray, high: Counters, low: Counters) -> Float[Array,
 def exponential(noise: Float[Array, "2 *shape"]) -> Float[Array, "*shape"]:
     """An Exponential(1) variate, which is −log of a uniform one."""
     return 0.5 * (noise[0] ** 2 + noise[1] ** 2)
+
+
+def walk(
+    gain: Callable[[Array, Array], Array],
+    start: Float[Array, ""],
+    sizes: tuple[float, ...],
+    noise: Float[Array, "sizes 3"],
+) -> Float[Array, ""]:
+    """A Metropolis step of each size on a logarithm, whose log density rises by `gain(new, old)`."""
+
+    def step(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
+        size, normals = drawn
+        proposed = current * jnp.exp(size * normals[0])
+        return jnp.where(-exponential(normals[1:]) < gain(proposed, current), proposed, current), None
+
+    return lax.scan(step, start, (jnp.array(sizes, "f4"), noise))[0]
 
 
 def gamma(shape: Float[Array, " n"], noise: Float[Array, "3 trials n"]) -> Float[Array, " n"]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxfm.tasks import normal
 
 _GUESSES, _HALVINGS = 8, 16
-_CLOSE = 1e-4  # standard deviations
+_CLOSE = 1e-3  # standard deviations
 
 
 class Belief(NamedTuple):
@@ -43,9 +43,10 @@ def mixture_quantiles(
         is_low = below < shares[:, None]
         low, high = jnp.where(is_low, x, low), jnp.where(is_low, high, x)
         guess = x + deviation * (wanted - _probit(below))
-        is_taken = (number < n_guesses) & (low <= guess) & (guess <= high)
+        is_close = (number < n_guesses) & (abs(guess - x) < _CLOSE * deviation)
+        is_taken = is_close | ((number < n_guesses) & (low <= guess) & (guess <= high))
         following = jnp.where(is_found, x, jnp.where(is_taken, guess, (low + high) / 2))
-        return number + 1, following, low, high, is_found | (is_taken & (abs(guess - x) < _CLOSE * deviation))
+        return number + 1, following, low, high, is_found | is_close
 
     # A mixture's quantile lies among those of its parts.
     parts = mean + spread * wanted[:, None]
