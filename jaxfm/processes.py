@@ -24,8 +24,8 @@ def is_shared(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
-def check_shared(mesh: Mesh | None) -> None:
-    if mesh is None or not mesh.is_multi_process:
+def check_mesh(mesh: Mesh | None) -> None:
+    if mesh is None or len(mesh.local_devices) == mesh.size:
         return
     counts = np.bincount(
         [device.process_index for device in mesh.devices.flat], minlength=jax.process_count()

@@ -113,7 +113,7 @@ def start(folder, *arguments, devices=1):
     )
 
 
-def held_rows(fitted, mesh):
+def held_rows(fitted):
     """The slots that this process holds, which a probit's state shows, and the devices of each chain."""
     states = fitted.ending.states if fitted.ending else ()
     latent = getattr(fitted.state, "latent", None)
@@ -129,8 +129,9 @@ def on_devices(folder, counts, *cases):
         # Any mesh will do: this one has explicit axes, and two of them.
         mesh = jax.make_mesh((count // 2, 2), ("a", "b"), devices=jax.devices()[:count])
         for case in cases:
-            fitted = fit(case, mesh)
-            np.savez(folder / f"{case}-{count}", **figures(fitted), **held_rows(fitted, mesh))
+            with jax.set_mesh(mesh):
+                fitted = fit(case, mesh)
+            np.savez(folder / f"{case}-{count}", **figures(fitted), **held_rows(fitted))
 
 
 def as_process(folder, port, number, *cases):
@@ -161,9 +162,7 @@ def as_process(folder, port, number, *cases):
                 {"checkpoint": folder / "checkpoint", "callback": steps.append} if case == "resumed" else {}
             )
             fitted = fit("probit" if case == "resumed" else case, mesh, *own, **more)
-            np.savez(
-                folder / f"{case}-{number}", **figures(fitted), **held_rows(fitted, mesh), n_steps=len(steps)
-            )
+            np.savez(folder / f"{case}-{number}", **figures(fitted), **held_rows(fitted), n_steps=len(steps))
 
 
 def mistakes(mesh, number, own):

@@ -135,7 +135,7 @@ def batch_means(draws):
 @pytest.mark.parametrize(
     ("task", "y"),
     [
-        (jaxfm.Regression(), Y),
+        pytest.param(jaxfm.Regression(), Y, marks=[pytest.mark.slow, pytest.mark.ci]),
         pytest.param(jaxfm.Binary(), Y > 0, marks=pytest.mark.slow),
         pytest.param(jaxfm.Ordinal(noise_by="user"), np.digitize(Y, [-1, 1]), marks=pytest.mark.slow),
     ],

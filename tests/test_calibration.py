@@ -66,6 +66,8 @@ def test_the_truth_ranks_uniformly_among_the_draws(case):
     assert min(stats.chisquare(count).pvalue for count in counts) > 1e-3 / len(counts), np.array(counts)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_intervals_cover_simulated_rows_with_unseen_ids():
     rng, covered = np.random.default_rng(0), []
     for _ in range(25):

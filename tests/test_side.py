@@ -172,6 +172,8 @@ def test_a_mistake_is_named(options, message):
         encoder(**options)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_cold_ids_are_predicted_from_their_attributes(solver):
     plain = sided.fit(solver, side=None, history=())

@@ -147,78 +147,33 @@ def init(problem: Problem, data: Data) -> State:
 @partial(jax.jit, static_argnums=(0, 1))
 def step(model: FM, task: type[Task], key: PRNGKeyArray, state: State, data: Data) -> tuple[State, Figures]:
     """One sweep. Its `loss` is the mean deviance of the state that it was given."""
-    training, (n_fields, k) = data.training, state.hierarchy.mean.shape
-    total_weight = sum_rows(training.weight)
-    shapes = [
-        *hierarchy.gamma_shapes(model, data.field_size),
-        model.prior.noise_shape + total_weight / 2,
-        *(side_prior.gamma_shapes(model, data.side) if data.side else ()),
-    ]
-    drawn = variates.normals(
-        key,
-        data.row_numbers,
-        bias=(),
-        cuts=(max(len(state.cutpoints), 1) + 4,),
-        gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
-        precision=(n_fields, k, k),
-        mean=(n_fields, 2, k),
-        factor_scale=(2,),
-        field_move=(n_fields, 2, 2 * k),
-        noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
-        noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
-        theta=(len(state.params.linear), 2, k),
-        pair_gain=(len(hierarchy.GAIN_STEPS), 3),
-        **(side_prior.noise_shapes(state.side) if state.side else {}),
-    )
-    gammas = variates.gammas(shapes, drawn["gammas"])
-    is_first, is_fixed = state.sweeps == 0, state.sweeps < FIXED_PRIOR_SWEEPS
+    training, (drawn, gammas) = data.training, _random_numbers(model, key, state, data)
     scattered = 0.45 * state.hierarchy.factor_scale * drawn["theta"][:, 0, int(model.linear) :]
-    state = state._replace(
-        params=state.params._replace(factors=jnp.where(is_first, scattered, state.params.factors))
-    )
+    factors = jnp.where(state.sweeps == 0, scattered, state.params.factors)
+    state = state._replace(params=state.params._replace(factors=factors))
     score, linear, cache = sweep.score_slots(state.params, training.packed, training.plan)
 
     if task is Regression:
-        target, squares = training.y, training.weight * (training.y - state.params.bias - score) ** 2
-        precision = noise.draw_noise_precision(
-            model.prior, sum_rows(squares * _id_weights(state, data)), gammas[3]
-        )
-        state, deviance = state._replace(noise_precision=jnp.where(is_fixed, 1, precision)), sum_rows(squares)
+        state, deviance = _draw_noise_precision(model, state, data, score, gammas[3])
     else:
         state, deviance = _draw_probit(model, task, state, data, score, drawn)
-        target = state.latent
+    target = training.y if task is Regression else state.latent
     if len(state.noise_shape):
         state = _draw_id_weights(state, data, target - state.params.bias - score, drawn)
     weight = training.weight * state.noise_precision * _id_weights(state, data)
     if model.bias and task is not Ordinal:
         bias = draw_bias(model, target - score, weight, drawn["bias"])
         state = state._replace(params=state.params._replace(bias=bias))
+    target -= state.params.bias
 
     if model.rank and not data.side:  # What side information explains would not scale with the rest.
-        residual = target - state.params.bias - score
-        gain = hierarchy.draw_pair_gain(
-            model, state.hierarchy.factor_scale, score - linear, residual, weight, drawn["pair_gain"]
-        )
-        state, cache = _with_pairs_scaled(
-            model, state, cache, linear, jnp.where(state.sweeps < START_SWEEPS, 1, gain)
-        )
-
-    own, centre = state.params, None
-    if data.side and state.side:
-        theta = side.as_table(state.params)[:, int(not model.linear) :]
-        overrelaxation = jnp.where(state.sweeps < START_SWEEPS, 0, data.overrelaxation)
-        fitted = side_prior.draw(
-            model, data.side, state.side, state.hierarchy, theta, overrelaxation, gammas[4:], drawn
-        )
-        fitted = jax.tree.map(partial(jnp.where, is_fixed), state.side, fitted)
-        centre = side.explained(data.side.firsts, data.side.components, fitted.weights, len(theta))
-        state, own = state._replace(side=fitted), side.shifted(own, -centre)
-    moments = hierarchy.field_moments(model, training.plan, own, state.hierarchy.mean, data.field_size)
-    learned = hierarchy.draw(model, state.hierarchy, moments, gammas[:3], drawn)
-    state = state._replace(hierarchy=jax.tree.map(partial(jnp.where, is_fixed), state.hierarchy, learned))
-    working = jnp.stack([target - state.params.bias, weight], axis=1)
-    state = _draw_features(model, data, working, state, centre, cache, drawn)
-    return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / total_weight}
+        scale, pairs = state.hierarchy.factor_scale, score - linear
+        gain = hierarchy.draw_pair_gain(model, scale, pairs, target - score, weight, drawn["pair_gain"])
+        gain = jnp.where(state.sweeps < START_SWEEPS, 1, gain)
+        state, cache = _with_pairs_scaled(model, state, cache, linear, gain)
+    state, centre = _draw_prior(model, state, data, gammas, drawn)
+    state = _draw_features(model, data, jnp.stack([target, weight], axis=1), state, centre, cache, drawn)
+    return state._replace(sweeps=state.sweeps + 1), {"loss": deviance / sum_rows(training.weight)}
 
 
 def draw_bias(
@@ -241,6 +196,65 @@ def as_draw(task: type[Task], state: State) -> Draw:
     if state.side:
         hyper |= {f"side_{name}": part for name, part in state.side._asdict().items()}
     return Draw(state.params, hyper)
+
+
+def _random_numbers(
+    model: FM, key: PRNGKeyArray, state: State, data: Data
+) -> tuple[dict[str, Array], list[Array]]:
+    """All of a sweep's normals, and its Gamma variates: the prior's three, the noise's, and any side's."""
+    n_fields, k = state.hierarchy.mean.shape
+    shapes = [
+        *hierarchy.gamma_shapes(model, data.field_size),
+        model.prior.noise_shape + sum_rows(data.training.weight) / 2,
+        *(side_prior.gamma_shapes(model, data.side) if data.side else ()),
+    ]
+    drawn = variates.normals(
+        key,
+        data.row_numbers,
+        bias=(),
+        cuts=(max(len(state.cutpoints), 1) + 4,),
+        gammas=(*variates.GAMMA_NOISE, sum(shape.size for shape in shapes)),
+        precision=(n_fields, k, k),
+        mean=(n_fields, 2, k),
+        factor_scale=(2,),
+        field_move=(n_fields, 2, 2 * k),
+        noise_shape=(len(state.noise_shape), len(noise.SHAPE_STEPS), 3),
+        noise_weights=(*variates.GAMMA_NOISE, len(state.noise_weights)),
+        theta=(len(state.params.linear), 2, k),
+        pair_gain=(len(hierarchy.GAIN_STEPS), 3),
+        **(side_prior.noise_shapes(state.side) if state.side else {}),
+    )
+    return drawn, variates.gammas(shapes, drawn["gammas"])
+
+
+def _draw_noise_precision(
+    model: FM, state: State, data: Data, score: Float[Array, " slots"], gamma: Float[Array, ""]
+) -> tuple[State, Float[Array, ""]]:
+    """Also returns the deviance."""
+    squares = data.training.weight * (data.training.y - state.params.bias - score) ** 2
+    precision = noise.draw_noise_precision(model.prior, sum_rows(squares * _id_weights(state, data)), gamma)
+    precision = jnp.where(state.sweeps < FIXED_PRIOR_SWEEPS, 1, precision)
+    return state._replace(noise_precision=precision), sum_rows(squares)
+
+
+def _draw_prior(
+    model: FM, state: State, data: Data, gammas: list[Array], drawn: dict[str, Array]
+) -> tuple[State, Float[Array, "features k"] | None]:
+    """Any side information's weights, then the fields' hierarchy. Also returns what the former explain."""
+    if_not_fixed = partial(jax.tree.map, partial(jnp.where, state.sweeps < FIXED_PRIOR_SWEEPS))
+    own, centre = state.params, None
+    if data.side and state.side:
+        theta = side.as_table(own)[:, int(not model.linear) :]
+        overrelaxation = jnp.where(state.sweeps < START_SWEEPS, 0, data.overrelaxation)
+        fitted = side_prior.draw(
+            model, data.side, state.side, state.hierarchy, theta, overrelaxation, gammas[4:], drawn
+        )
+        fitted = if_not_fixed(state.side, fitted)
+        centre = side.explained(data.side.firsts, data.side.components, fitted.weights, len(theta))
+        state, own = state._replace(side=fitted), side.shifted(own, -centre)
+    moments = hierarchy.field_moments(model, data.training.plan, own, state.hierarchy.mean, data.field_size)
+    learned = hierarchy.draw(model, state.hierarchy, moments, gammas[:3], drawn)
+    return state._replace(hierarchy=if_not_fixed(state.hierarchy, learned)), centre
 
 
 def _with_pairs_scaled(

@@ -93,11 +93,12 @@ def fit(
     if is_table(validation) or isinstance(validation, Labelled | Stream):
         validation = validation, None
     mesh = read_mesh(mesh)
-    processes.check_shared(mesh)
+    processes.check_mesh(mesh)
     if progress is None:
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     request = Request(model, task, solver, categorical, columns, fields, validation is not None, mesh)
-    with processes.together(mesh), ExitStack() as temporary:
+    # A mesh that the caller has set would clash with this one, or with having none.
+    with jax.set_mesh(None), processes.together(mesh), ExitStack() as temporary:
         check_values(model, task, solver, validation, callback, watch, mesh, checkpoint)
         key = read_key(key)
         if processes.is_shared(mesh):
