@@ -120,7 +120,7 @@ def held_rows(fitted):
     slots = [part.data.size for part in latent.addressable_shards] if latent is not None else []
     return {
         "slots": slots,
-        "devices": [sorted(d.id for d in state.params.bias.devices()) for state in states],
+        "devices": [sorted(d.id for d in jax.tree.leaves(state)[0].devices()) for state in states],
     }
 
 
